@@ -1,0 +1,84 @@
+"""The colour and video modes of the DMControl Generalization Benchmark (Hansen and Wang, 2021)."""
+
+from typing import Any, cast
+
+import cv2
+import gymnasium as gym
+import numpy as np
+
+from envs.data import Clips, ColorTable
+from envs.dmc import SuiteEnv
+
+GREEN = (0.2, 0.8, 0.2)
+
+
+def recolor(env: SuiteEnv, **textures: dict[str, Any]) -> None:
+    """Has MuJoCo draw the suite's shared textures again with other colours, as editing their XML would."""
+    import mujoco
+    from dm_control.suite import common
+
+    for name, colors in textures.items():
+        asset = common.ASSETS["./common/skybox.xml" if name == "skybox" else "./common/materials.xml"]
+        spec = mujoco.MjSpec.from_string(asset.decode())
+        for attribute, rgb in colors.items():
+            setattr(spec.texture(name), attribute, rgb)
+        env.paint(name, spec.compile().tex_data)
+
+
+def chroma_key(image: np.ndarray) -> np.ndarray:
+    """bool (H, W): hue from 100 to 185 degrees, saturation at least 80/255 and value at least 70/255.
+
+    Worked in integers, so that a pixel exactly on a bound is inside it.
+    """
+    red, green, blue = np.moveaxis(image.astype(np.int32), -1, 0)
+    value = np.maximum(np.maximum(red, green), blue)
+    chroma = value - np.minimum(np.minimum(red, green), blue)
+    greenish = (value == green) & (3 * (red - blue) <= chroma)  # hue = 120 + 60 (blue - red) / chroma
+    bluish = (value == blue) & (12 * (green - red) >= 11 * chroma)  # hue = 240 + 60 (red - green) / chroma
+    return (greenish | bluish) & (255 * chroma >= 80 * value) & (value >= 70)
+
+
+class RandomColors(gym.Wrapper):
+    """Draws the floor's, the robot's and the sky's colours from a table at each reset."""
+
+    def __init__(self, env: gym.Env, table: ColorTable) -> None:
+        super().__init__(env)
+        self.table, self.data = table, table.label
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
+        start = self.env.reset(seed=seed, options=options)
+        base = cast(SuiteEnv, self.unwrapped)
+        entry = self.table.entries[self.np_random.integers(len(self.table.entries))]
+        grid = {"rgb1": entry["grid_rgb1"], "rgb2": entry["grid_rgb2"]}
+        recolor(base, grid=grid, skybox={"rgb1": entry["skybox_rgb"]})
+        base.physics.named.model.mat_rgba["self"] = (*entry["self_rgb"], 1)
+        return start
+
+
+class VideoBackground(gym.Wrapper):
+    """Paints the sky (and the floor) green and keys a clip in. It goes outside the action repeat: a frame a step."""
+
+    def __init__(self, env: gym.Env, clips: Clips, floor: bool) -> None:
+        super().__init__(env)
+        self.clips, self.data = clips, clips.label
+        self.clip, self.frame = 0, 0
+        self._playing: tuple[int, list[np.ndarray]] = (-1, [])
+        green = dict.fromkeys(("rgb1", "rgb2", "markrgb"), GREEN)
+        recolor(cast(SuiteEnv, env.unwrapped), **dict.fromkeys(("skybox", "grid") if floor else ("skybox",), green))
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
+        # As in the benchmark, the first episode plays clip 1 and clip 0 comes last. A seed starts the cycle again.
+        self.clip, self.frame = (self.clip + 1 if seed is None else 1) % len(self.clips), 0
+        obs, info = self.env.reset(seed=seed, options=options)
+        return obs, {**info, "clip": self.clips.names[self.clip]}
+
+    def step(self, action: np.ndarray) -> tuple[Any, Any, bool, bool, dict]:
+        self.frame += 1
+        return self.env.step(action)
+
+    def render(self) -> Any:
+        image = cast(np.ndarray, self.env.render())
+        if self._playing[0] != self.clip:
+            self._playing = (self.clip, self.clips.frames(self.clip, len(image)))
+        frames = self._playing[1]
+        return cv2.copyTo(frames[self.frame % len(frames)], chroma_key(image).view(np.uint8), image)
