@@ -19,10 +19,12 @@ import ctypes
 import fnmatch
 import hashlib
 import importlib.metadata
+import importlib.util
 import io
 import json
 import math
 import os
+import re
 import shutil
 import signal
 import sys
@@ -30,7 +32,7 @@ import threading
 import time
 import zipfile
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -64,7 +66,9 @@ class Args:
     action_penalty: float = (
         0.0  # weight on the actor's squared output before tanh, for smoother labels; not in the paper
     )
-    feature_dim: int = 50  # width of the trunks
+    actor_every: int = 1  # updates of the critic to one of the actor and the target
+    normalize: bool = False  # x
+    critics: int = 2  # Q heads, of which the smallest is trusted
     hidden_dim: int = 1024  # width of the layers after them
     checkpoint_every: int = 25_000  # steps between checkpoints
     eval_every: int = 10_000  # steps between short evaluations; 0 for none
@@ -78,11 +82,11 @@ PRESETS: dict[str, dict[str, Any]] = {
     "paper cheetah_run": dict(noise_steps=500_000),
     "paper finger_turn_*": dict(noise_steps=500_000),
     "quick *": dict(total_steps=40_000, action_repeat=4, start_steps=1000, batch_size=128, lr=1e-3, gamma=0.97, tau=0.02,
-                    noise_steps=15_000, noise_end=0.2, action_penalty=0.01, feature_dim=128, hidden_dim=128,
+                    noise_steps=15_000, noise_end=0.2, action_penalty=0.01, normalize=True, hidden_dim=128,
                     episode_steps=125, checkpoint_every=5000, eval_every=5000, eval_episodes=10),
     "quick cartpole_*": dict(total_steps=20_000, noise_steps=10_000, episode_steps=250),
-    "smoke *": dict(total_steps=60, action_repeat=40, start_steps=20, batch_size=8, noise_steps=40, hidden_dim=32,
-                    checkpoint_every=25, eval_every=30, eval_episodes=1),
+    "smoke *": dict(total_steps=30, action_repeat=100, start_steps=10, batch_size=8, noise_steps=20, hidden_dim=32,
+                    checkpoint_every=12, eval_every=20, eval_episodes=1),
 }  # fmt: skip
 MAY_BE_ZERO = {"seed", "eval_every", "gamma", "noise_start", "noise_end", "noise_clip", "action_penalty"}
 AT_MOST_ONE = {"gamma", "tau"}
@@ -104,9 +108,22 @@ from envs import UserError
 # ---------------------------------------------------- Networks ----------------------------------------------------
 
 
-def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
-    layers = nn.Linear(inputs, hidden), nn.ReLU(), nn.Linear(hidden, hidden), nn.ReLU(), nn.Linear(hidden, outputs)
-    return nn.Sequential(*layers)
+def symlog(state: Tensor) -> Tensor:
+    """Leaves small values alone and shrinks large ones, so that a fall's velocities do not drown the pose."""
+    return state.sign() * state.abs().log1p()
+
+
+def trunk(state_dim: int, args: Args) -> nn.Module:
+    if args.normalize:
+        return nn.Identity()
+    return nn.Sequential(nn.Linear(state_dim, 50), nn.LayerNorm(50), nn.Tanh())
+
+
+def head(inputs: int, outputs: int, args: Args) -> nn.Sequential:
+    def layer(width: int) -> list[nn.Module]:
+        return [nn.Linear(width, args.hidden_dim), *([nn.LayerNorm(args.hidden_dim)] * args.normalize), nn.ReLU()]
+
+    return nn.Sequential(*layer(inputs), *layer(args.hidden_dim), nn.Linear(args.hidden_dim, outputs))
 
 
 def orthogonal_init(layer: nn.Module) -> None:
@@ -119,8 +136,11 @@ def orthogonal_init(layer: nn.Module) -> None:
 class StateActor(nn.Module):
     def __init__(self, state_dim: int, action_dim: int, args: Args) -> None:
         super().__init__()
-        trunk = nn.Linear(state_dim, args.feature_dim), nn.LayerNorm(args.feature_dim), nn.Tanh()
-        self.logits = nn.Sequential(*trunk, mlp(args.feature_dim, args.hidden_dim, action_dim))
+        self.normalize = args.normalize
+        self.trunk, self.head = trunk(state_dim, args), head(state_dim if args.normalize else 50, action_dim, args)
+
+    def logits(self, state: Tensor) -> Tensor:
+        return self.head(self.trunk(symlog(state) if self.normalize else state))
 
     def forward(self, state: Tensor) -> Tensor:
         return self.logits(state).tanh()
@@ -129,11 +149,14 @@ class StateActor(nn.Module):
 class StateCritic(nn.Module):
     def __init__(self, state_dim: int, action_dim: int, args: Args) -> None:
         super().__init__()
-        self.trunk = nn.Sequential(nn.Linear(state_dim, args.feature_dim), nn.LayerNorm(args.feature_dim), nn.Tanh())
-        self.heads = nn.ModuleList(mlp(args.feature_dim + action_dim, args.hidden_dim, 1) for _ in range(2))
+        self.normalize = args.normalize
+        self.trunk = trunk(state_dim, args)
+        self.heads = nn.ModuleList(
+            head((state_dim if args.normalize else 50) + action_dim, 1, args) for _ in range(args.critics)
+        )
 
     def forward(self, state: Tensor, action: Tensor) -> Tensor:
-        features = torch.cat([self.trunk(state), action], dim=1)
+        features = torch.cat([self.trunk(symlog(state) if self.normalize else state), action], dim=1)
         return torch.cat([head(features) for head in self.heads], dim=1)  # (B, 2)
 
 
@@ -173,20 +196,20 @@ class Expert(nn.Module):
         self.target = copy.deepcopy(self.critic).requires_grad_(False)
         self.optimizers = {"actor": adam(self.actor, args.lr), "critic": adam(self.critic, args.lr)}
 
-    def update(self, batch: dict[str, Tensor], std: float) -> dict[str, Tensor]:
+    def update(self, batch: dict[str, Tensor], std: float, number: int) -> dict[str, Tensor]:
         args, state = self.args, batch["state"]
         with torch.no_grad():
             next_action = noisy_action(self.actor(batch["next_state"]), std, args.noise_clip)
             target = td_target(batch["reward"], batch["discount"], self.target(batch["next_state"], next_action))
-        q_loss = critic_loss(self.critic(state, batch["action"]), target)
-        descend(self.optimizers["critic"], q_loss)
+        metrics = {"losses/critic": critic_loss(self.critic(state, batch["action"]), target)}
+        descend(self.optimizers["critic"], metrics["losses/critic"])
 
-        logits = self.actor.logits(state)
-        pi_loss = actor_loss(self.critic(state, noisy_action(logits.tanh(), std, args.noise_clip)))
-        descend(self.optimizers["actor"], pi_loss + args.action_penalty * logits.square().mean())
-
-        soft_update(self.target, self.critic, args.tau)
-        return {"losses/critic": q_loss, "losses/actor": pi_loss, "charts/target_q": target.mean()}
+        if number % args.actor_every == 0:
+            logits = self.actor.logits(state)
+            metrics["losses/actor"] = actor_loss(self.critic(state, noisy_action(logits.tanh(), std, args.noise_clip)))
+            descend(self.optimizers["actor"], metrics["losses/actor"] + args.action_penalty * logits.square().mean())
+            soft_update(self.target, self.critic, args.tau)
+        return metrics
 
 
 def adam(network: nn.Module, lr: float, beta1: float = 0.9) -> torch.optim.Adam:
@@ -259,7 +282,7 @@ class Replay:
         """(B, frame_stack, ...), oldest first. An episode's first frame stands in for those before it."""
         return self.get(name, rows[:, None] - torch.arange(frame_stack).flip(0).minimum(self.age(rows)[:, None]))
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path) -> int:
         """Writes the rows added since the last save, to new files: those of the last checkpoint stay untouched."""
         folder.mkdir(exist_ok=True)
         for start in range(max(self.saved, self.count - self.capacity), self.count, self.PIECE):
@@ -267,6 +290,7 @@ class Replay:
             piece = {name: column[places] for name, column in self.columns.items()}
             write_file(folder / f"{start}.pt", {"format": FORMAT, "columns": piece})
         self.saved = self.count
+        return self.count
 
     def prune(self, folder: Path) -> None:
         """Deletes the files of rows that have left the ring, and any that were written after the last checkpoint."""
@@ -321,6 +345,8 @@ def n_step_batch(replay: Replay, batch_size: int, n_step: int, gamma: float) -> 
 ALGO = Path(__file__).stem  # a copy of this file reports under its own name
 FORMAT = 1  # of every file that a run stores
 LIBRARIES = ("torch", "numpy", "mujoco", "dm_control", "gymnasium")
+# Settings that may change when a run resumes. Of a path, what it leads to counts instead, among the run's inputs.
+FREE = re.compile("format|device|checkpoint_every|eval_.*|.*_dir|expert|segmenter")
 STOP = threading.Event()  # set by SIGTERM and Ctrl-C while training
 
 
@@ -336,16 +362,13 @@ def parse_args(argv: list[str] | None = None) -> Args:
     rows = [row for pattern, row in PRESETS.items() if fnmatch.fnmatch(f"{preset} {task.name}", pattern)]
     args = tyro.cli(Args, args=argv, default=Args(**{name: value for row in rows for name, value in row.items()}))
     args.env, args.preset, args.device = task.name, preset, device
-    args.eval_modes = tuple(dict.fromkeys(task.mode(mode) for mode in args.eval_modes))
     for name, value in asdict(args).items():
         top, zero = 1 if name in AT_MOST_ONE else 2**31, name in MAY_BE_ZERO
+        if value == ():
+            raise UserError(f"--{name.replace('_', '-')} needs at least one value.")
         if type(value) in (int, float) and not (0 < value <= top or (zero and value == 0)):
             wanted = f"{'0 or more' if zero else 'above 0'}, and at most {top}"
             raise UserError(f"--{name.replace('_', '-')} cannot be {value}. Give a number that is {wanted}.")
-    if args.buffer_size < 16 or args.start_steps > args.total_steps:
-        raise UserError(
-            f"Too little to learn from. Give --total-steps {args.start_steps} and --buffer-size 16, or more."
-        )
     return args
 
 
@@ -395,15 +418,174 @@ def read_file(path: Path) -> dict[str, Any]:
     return content
 
 
+@contextlib.contextmanager
+def on_stop_signals(action: Callable[[], None]) -> Iterator[None]:
+    before = {number: signal.signal(number, lambda *_: action()) for number in (signal.SIGTERM, signal.SIGINT)}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+class Run:
+    """A run's folder: its lock, settings, checkpoint and curves. `inputs` says what it learns from besides `args`."""
+
+    def __init__(self, args: Args, parts: dict[str, Any], replay: Any = None, **inputs: Any) -> None:
+        self.args, self.parts, self.replay, self.inputs = args, parts, replay, {"algo": ALGO, **inputs}
+        self.step, self.updates, self.seconds, self.logged, self.latest = 0, 0, 0.0, 0, dict[str, int]()
+        config = {"format": FORMAT, **self.inputs, **asdict(args)}
+        settings = self.settings(config)
+        digest = hashlib.sha1(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:8]
+        self.dir = Path(args.run_dir or f"runs/{ALGO}/{args.env}_{args.preset}_seed{args.seed}_{digest}").expanduser()
+        try:
+            self.dir.mkdir(parents=True, exist_ok=True)
+            self.lock = FileLock(self.dir / ".lock").acquire(timeout=0).lock
+        except Timeout:
+            raise UserError(f"Another process is using {self.dir}. Wait for it, or choose another --run-dir.") from None
+        except OSError as error:
+            raise UserError(f"Cannot write to {self.dir} ({error.strerror}). Choose another --run-dir.") from error
+        self.results = read_file(self.dir / "results.json") if (self.dir / "results.json").exists() else {}
+        if self.results or (self.dir / "checkpoint.pt").exists():
+            old = self.settings(read_file(self.dir / "config.json"))
+            if changed := ", ".join(sorted(name for name in old | settings if old.get(name) != settings.get(name))):
+                raise UserError(f"{self.dir} holds a run with another {changed}. Choose another --run-dir.")
+            self.load()
+        write_file(self.dir / "config.json", config)
+        self.writer = SummaryWriter(self.dir, purge_step=self.step + 1)  # hides what was logged after the checkpoint
+        print(f"{ALGO} on {args.env}: preset {args.preset}, {args.device}, from step {self.step}, in {self.dir}")
+
+    @staticmethod
+    def settings(config: dict[str, Any]) -> dict[str, Any]:
+        """What decides the result. Defaults are left out, so that a flag added later disowns no earlier run."""
+        plain = json.loads(json.dumps({name: v for name, v in config.items() if not FREE.fullmatch(name)}))
+        return {name: v for name, v in plain.items() if v != json.loads(json.dumps(getattr(Args, name, None)))}
+
+    def steps(self) -> Iterator[int]:
+        """Counts the steps that remain, from 1, saving between them: when it is due, at the end, and on a signal."""
+        total, started = self.args.total_steps, time.monotonic() - self.seconds
+        self.bar = tqdm(total=total, initial=self.step, unit="step", mininterval=1 if sys.stderr.isatty() else 30)
+        with self.bar, on_stop_signals(STOP.set):
+            while self.step < total and not STOP.is_set():
+                self.step += 1
+                yield self.step
+                self.seconds = time.monotonic() - started
+                self.bar.update()
+                if self.step % self.args.checkpoint_every == 0 or self.step == total:
+                    self.save()
+            if STOP.is_set():
+                self.save()
+                STOP.clear()
+                raise KeyboardInterrupt
+        shutil.rmtree(self.dir / "replay", ignore_errors=True)
+
+    def log_update(self, metrics: dict[str, Any]) -> None:
+        self.updates += 1
+        if self.updates % 50 == 1 and self.step > self.logged:  # seldom, since reading a value waits for the device
+            self.logged = self.step
+            self.check_finite(metrics)
+            for tag, value in {**metrics, **{f"charts/{name}": n for name, n in self.counts().items()}}.items():
+                self.writer.add_scalar(tag, value, self.step)
+
+    def log_return(self, name: str, value: Any) -> None:
+        self.writer.add_scalar(f"charts/{name}", value, self.step)
+        self.latest[name] = round(value)
+        self.bar.set_postfix({**self.latest, **self.counts()}, refresh=False)
+
+    def counts(self) -> dict[str, int]:
+        return {"frames": self.step * getattr(self.args, "action_repeat", 0), "updates": self.updates}
+
+    def check_finite(self, values: dict[str, Any]) -> None:
+        for name, value in values.items():
+            if not torch.as_tensor(value).isfinite().all():
+                raise UserError(
+                    f"{name} is NaN or infinite at step {self.step}; the last checkpoint stands. Lower --lr."
+                )
+
+    def save(self) -> None:
+        self.check_finite(self.parts["networks"].state_dict())
+        self.writer.flush()
+        state = {name: part.state_dict() for name, part in self.parts.items()}
+        state |= {"format": FORMAT, "step": self.step, "updates": self.updates, "seconds": self.seconds}
+        state["rng"] = {"cpu": torch.get_rng_state()}
+        if self.args.device != "cpu":
+            state["rng"]["cuda"] = torch.cuda.get_rng_state(self.args.device)
+        if self.replay and self.step < self.args.total_steps:
+            state["rows"] = self.replay.save(self.dir / "replay")
+        write_file(self.dir / "checkpoint.pt", state)
+        if "rows" in state:
+            self.replay.prune(self.dir / "replay")
+
+    def load(self) -> None:
+        state = read_file(self.dir / "checkpoint.pt")
+        self.step, self.updates, self.seconds = state["step"], state["updates"], state["seconds"]
+        if "rows" in state:
+            self.replay.load(self.dir / "replay", state["rows"])
+        for name, part in self.parts.items():
+            part.load_state_dict(state[name])
+        torch.set_rng_state(state["rng"]["cpu"])
+        if self.args.device != "cpu" and "cuda" in state["rng"]:
+            torch.cuda.set_rng_state(state["rng"]["cuda"], self.args.device)
+
+    def export(self, name: str, network: nn.Module, example: np.ndarray, **about: Any) -> None:
+        """Stores a network for the CPU and any batch size, in a file that torch alone can load."""
+        batch = torch.from_numpy(np.stack([example, example]))  # a batch of one would fix the size at one
+        network, file = copy.deepcopy(network).cpu().eval().requires_grad_(False), io.BytesIO()
+        for parameter in network.parameters():
+            parameter.data = parameter.clone(memory_format=torch.contiguous_format)
+        program = torch.export.export(network, (batch,), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}])
+        about |= {"format": FORMAT, "algo": ALGO, "env": self.args.env}
+        torch.export.save(program, file, extra_files={"fovea.json": json.dumps(about)})
+        write_file(self.dir / name, file.getvalue())
+
+    def summary(self) -> dict[str, Any]:
+        about = {
+            "format": FORMAT,
+            **self.inputs,
+            "env": self.args.env,
+            "seed": self.args.seed,
+            "preset": self.args.preset,
+        }
+        versions = {name: importlib.metadata.version(name) for name in LIBRARIES}
+        return {**about, "steps": self.step, **self.counts(), "seconds": round(self.seconds, 1), "versions": versions}
+
+    def close(self) -> None:
+        self.writer.close()
+        self.lock.release()
+
+
+def check_learner(args: Args) -> Args:
+    if args.buffer_size < 16 + getattr(args, "frame_stack", 1) or args.start_steps >= args.total_steps:
+        raise UserError(f"Nothing could be learnt. Raise --buffer-size, or --total-steps past {args.start_steps}.")
+    return replace(args, eval_modes=tuple(dict.fromkeys(map(envs.find_task(args.env).mode, args.eval_modes))))
+
+
+def report(run: Run, evaluation: Callable[[str], dict[str, Any]], **notes: Any) -> None:
+    """Scores each mode, storing it at once, then prints all. A score that is superseded moves to "earlier"."""
+    shape = {"action_repeat": run.args.action_repeat, "frame_stack": getattr(run.args, "frame_stack", 1)}
+    results = {"eval": {}, **run.results, **run.summary(), **shape, **notes}
+    for mode in run.args.eval_modes:
+        if results["eval"].get(mode, score := evaluation(mode)) != score:
+            results.setdefault("earlier", []).append({"mode": mode, **results["eval"][mode]})
+        results["eval"][mode] = score
+        write_file(run.dir / "results.json", results)
+    print(f"\n{'mode':<18}{'return':>8}{'sd':>7}{'success':>9}{'episodes':>10}  data")
+    for mode, score in results["eval"].items():
+        returns, success = score["returns"], f"{np.mean(score['successes']):.2f}" if score["successes"] else "-"
+        print(f"{mode:<18}{np.mean(returns):8.1f}{np.std(returns):7.1f}{success:>9}{len(returns):10}  {score['data']}")
+    run.close()
+
+
 class Episode:
     """The episode in progress. Its seed and its actions are all that a checkpoint needs to bring it back."""
 
     def __init__(self, env: gym.Env, max_steps: float = math.inf) -> None:
-        self.env, self.max_steps, self.over = env, max_steps, True
+        self.env, self.max_steps, self.number, self.over = env, max_steps, 0, True
+        self.seed: int | None = None
 
     def begin(self, seed: int | None) -> None:
         self.obs, _ = self.env.reset(seed=seed)
-        self.seed, self.age, self.total, self.over = seed, 0, 0.0, False
+        self.seed, self.number, self.age, self.total, self.over = seed, self.number + 1, 0, 0.0, False
         self.actions: list[list[float]] = []
         self.success: bool | None = None  # at any step, in tasks that define it
 
@@ -416,153 +598,18 @@ class Episode:
         return float(reward), terminated
 
     def state_dict(self) -> dict[str, Any]:
-        return {"seed": self.seed, "actions": [] if self.over else self.actions, "over": self.over}
+        return {
+            "seed": self.seed,
+            "number": self.number,
+            "actions": [] if self.over else self.actions,
+            "over": self.over,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.begin(state["seed"])
         for action in state["actions"]:
             self.step(np.array(action, np.float32))
-        self.over = state["over"]
-
-
-class Run:
-    """A run's folder: its lock, settings, checkpoint, curves and results. `inputs` says what else it learns from."""
-
-    def __init__(self, args: Args, parts: dict[str, Any], replay: Replay, **inputs: Any) -> None:
-        self.args, self.parts, self.replay, self.inputs = args, parts, replay, {"algo": ALGO, **inputs}
-        self.step, self.updates, self.seconds = 0, 0, 0.0
-        config = {**self.inputs, **asdict(args)}
-        settings = self.settings(config)
-        digest = hashlib.sha1(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:8]
-        self.dir = Path(args.run_dir or f"runs/{ALGO}/{args.env}_{args.preset}_seed{args.seed}_{digest}").expanduser()
-        try:
-            self.dir.mkdir(parents=True, exist_ok=True)
-            self.lock = FileLock(self.dir / ".lock")
-            self.lock.acquire(timeout=0)
-        except Timeout:
-            raise UserError(f"Another process is using {self.dir}. Wait for it, or choose another --run-dir.") from None
-        except OSError as error:
-            raise UserError(f"Cannot write to {self.dir} ({error.strerror}). Choose another --run-dir.") from error
-        if (self.dir / "checkpoint.pt").exists() or (self.dir / "results.json").exists():
-            old = self.settings(read_file(self.dir / "config.json"))
-            if changed := ", ".join(sorted(name for name in old | settings if old.get(name) != settings.get(name))):
-                raise UserError(f"{self.dir} holds a run with another {changed}. Choose another --run-dir.")
-            self.load()
-        self.results = read_file(self.dir / "results.json") if (self.dir / "results.json").exists() else {"eval": {}}
-        write_file(self.dir / "config.json", {"format": FORMAT, **config})
-        self.writer = SummaryWriter(self.dir, purge_step=self.step + 1)  # hides what was logged after the checkpoint
-        print(f"{ALGO} on {args.env}: preset {args.preset}, {args.device}, from step {self.step}, in {self.dir}")
-
-    @staticmethod
-    def settings(config: dict[str, Any]) -> dict[str, Any]:
-        """What decides the policy. Defaults are left out, so that a flag added later disowns no earlier run."""
-        free = ("format", "device", "run_dir", "checkpoint_every", "eval_", "video_dir", "compile")
-        paths = ("overlay_dir", "expert", "segmenter")  # what they lead to counts, among the inputs
-        decisive = {name: value for name, value in config.items() if not name.startswith(free) and name not in paths}
-        return json.loads(json.dumps({name: v for name, v in decisive.items() if v != getattr(Args, name, None)}))
-
-    def steps(self) -> Iterator[int]:
-        """Counts the steps that remain, from 1, saving between them: when it is due, at the end, and on a signal."""
-        total, started = self.args.total_steps, time.monotonic() - self.seconds
-        STOP.clear()
-        handlers = {number: signal.signal(number, lambda *_: STOP.set()) for number in (signal.SIGTERM, signal.SIGINT)}
-        interval = 0.5 if sys.stderr.isatty() else 30
-        with tqdm(total=total, initial=self.step, unit="step", smoothing=0.05, mininterval=interval) as self.bar:
-            while self.step < total and not STOP.is_set():
-                self.step += 1
-                yield self.step
-                self.seconds = time.monotonic() - started
-                self.bar.update()
-                if self.step % self.args.checkpoint_every == 0 or self.step == total or STOP.is_set():
-                    self.save()
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-        if STOP.is_set():
-            raise KeyboardInterrupt
-        shutil.rmtree(self.dir / "replay", ignore_errors=True)
-
-    def log_update(self, metrics: dict[str, Tensor]) -> None:
-        self.updates += 1
-        if self.updates % 50 == 1:  # reading a value waits for the device
-            self.check_finite(metrics)
-            counts = {"charts/frames": self.step * self.args.action_repeat, "charts/updates": self.updates}
-            for tag, value in {**{tag: value.item() for tag, value in metrics.items()}, **counts}.items():
-                self.writer.add_scalar(tag, value, self.step)
-
-    def log_return(self, name: str, value: Any) -> None:
-        if not STOP.is_set():  # it may have been cut short
-            self.writer.add_scalar(f"charts/{name}", value, self.step)
-            self.bar.set_postfix_str(f"{name} {value:.0f}, {self.updates} updates", refresh=False)
-
-    def check_finite(self, tensors: dict[str, Tensor]) -> None:
-        for name, tensor in tensors.items():
-            if not tensor.isfinite().all():
-                raise UserError(
-                    f"{name} is NaN or infinite at step {self.step}; the last checkpoint stands. Lower --lr."
-                )
-
-    def save(self) -> None:
-        self.check_finite(self.parts["networks"].state_dict())
-        self.writer.flush()
-        if self.step < self.args.total_steps:
-            self.replay.save(self.dir / "replay")
-        state = {name: part.state_dict() for name, part in self.parts.items()}
-        state |= {"step": self.step, "updates": self.updates, "seconds": self.seconds, "rows": self.replay.count}
-        state["rng"] = {"cpu": torch.get_rng_state()}
-        if self.args.device != "cpu":
-            state["rng"]["cuda"] = torch.cuda.get_rng_state(self.args.device)
-        write_file(self.dir / "checkpoint.pt", {"format": FORMAT, **state})
-        self.replay.prune(self.dir / "replay")
-
-    def load(self) -> None:
-        state = read_file(self.dir / "checkpoint.pt")
-        self.step, self.updates, self.seconds = state["step"], state["updates"], state["seconds"]
-        if self.step < self.args.total_steps:
-            self.replay.load(self.dir / "replay", state["rows"])
-        for name, part in self.parts.items():
-            part.load_state_dict(state[name])
-        torch.set_rng_state(state["rng"]["cpu"])
-        if self.args.device != "cpu" and "cuda" in state["rng"]:
-            torch.cuda.set_rng_state(state["rng"]["cuda"], self.args.device)
-
-    def export(self, policy: nn.Module, example: np.ndarray) -> None:
-        about = {"algo": ALGO, "env": self.args.env, "action_repeat": self.args.action_repeat}
-        export_program(self.dir / "policy.pt2", policy, example, about)
-
-    def report(self, mode: str, score: dict[str, Any], **notes: Any) -> None:
-        """Adds a mode's score to results.json. One measured before, on other data or episodes, moves to "earlier"."""
-        old, config = self.results["eval"].get(mode, score), asdict(self.args)
-        if old != score:
-            self.results.setdefault("earlier", []).append({"mode": mode, **old})
-        self.results |= {
-            name: config.get(name, 1) for name in ("env", "seed", "preset", "action_repeat", "frame_stack")
-        }
-        self.results |= {"steps": self.step, "frames": self.step * self.args.action_repeat, "updates": self.updates}
-        self.results |= {"format": FORMAT, "seconds": round(self.seconds, 1), **self.inputs, **notes}
-        self.results["versions"] = {name: importlib.metadata.version(name) for name in LIBRARIES}
-        self.results["eval"][mode] = score
-        write_file(self.dir / "results.json", self.results)
-
-    def close(self) -> None:
-        print(f"\n{'mode':<18}{'return':>8}{'± sd':>7}{'success':>9}{'episodes':>10}  data")
-        for mode, score in self.results["eval"].items():
-            returns, success = score["returns"], f"{np.mean(score['successes']):.2f}" if score["successes"] else "-"
-            print(
-                f"{mode:<18}{np.mean(returns):8.1f}{np.std(returns):7.1f}{success:>9}{len(returns):10}  {score['data']}"
-            )
-        self.writer.close()
-        self.lock.release()
-
-
-def export_program(path: Path, network: nn.Module, example: np.ndarray, about: dict[str, Any]) -> None:
-    """Stores a network for the CPU and any batch size, in a file that torch alone can load."""
-    batch = torch.from_numpy(np.stack([example, example]))  # a batch of one would fix the size at one
-    network = copy.deepcopy(network).cpu().eval().requires_grad_(False)
-    program, file = torch.export.export(network, (batch,), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}]), io.BytesIO()
-    for node in program.graph.nodes:
-        node.meta.pop("stack_trace", None)  # it holds this machine's paths
-    torch.export.save(program, file, extra_files={"fovea.json": json.dumps({"format": FORMAT, **about})})
-    write_file(path, file.getvalue())
+        self.number, self.over = state["number"], state["over"]
 
 
 @torch.no_grad()
@@ -570,25 +617,32 @@ def act(policy: Callable[[Tensor], Tensor], obs: np.ndarray, device: str) -> np.
     return policy(torch.as_tensor(obs, device=device)[None])[0].cpu().numpy()
 
 
-def evaluate_states(policy: nn.Module, env: gym.Env, episodes: int, args: Args) -> dict[str, Any]:
-    """Whole episodes without noise. The seed is the same each time, and no training stream is touched."""
-    returns, successes = [], []
-    for index in range(episodes):
-        episode = Episode(env)
-        episode.begin(args.seed + 42 if index == 0 else None)
-        while not episode.over:
-            episode.step(act(policy, episode.obs["state"], args.device))
-        returns.append(episode.total)
-        successes += [] if episode.success is None else [episode.success]
-    return {"returns": returns, "successes": successes, "data": envs.data_label(env)}
+def play(env: gym.Env, policy: Callable[[dict[str, np.ndarray]], np.ndarray]) -> Episode:
+    episode = Episode(env)
+    episode.begin(None)
+    while not episode.over and not STOP.is_set():
+        episode.step(policy(episode.obs))
+    return episode
+
+
+def scores(played: list[Episode], env: gym.Env) -> dict[str, Any]:
+    successes = [episode.success for episode in played if episode.success is not None]
+    return {"returns": [episode.total for episode in played], "successes": successes, "data": envs.data_label(env)}
+
+
+def evaluate_states(actor: nn.Module, args: Args, episodes: int) -> dict[str, Any]:
+    """Whole episodes without noise, the same ones each time."""
+    with envs.make_env(args.env, "train", args.seed + 42, args.action_repeat, pixels=False) as env:
+        return scores([play(env, lambda obs: act(actor, obs["state"], args.device)) for _ in range(episodes)], env)
 
 
 # ------------------------------------------------------ Main ------------------------------------------------------
 
 
 def main(args: Args) -> None:
+    args = check_learner(args)
     prepare_torch(args.seed)
-    env, test_env = (envs.make_env(args.env, action_repeat=args.action_repeat, pixels=False) for _ in range(2))
+    env = envs.make_env(args.env, action_repeat=args.action_repeat, pixels=False)
     state, no_action = env.reset()[0]["state"], np.zeros_like(env.action_space.sample())
     expert = Expert(len(state), len(no_action), args)
     episode = Episode(env, args.episode_steps)
@@ -611,15 +665,15 @@ def main(args: Args) -> None:
 
         if step >= args.start_steps and step % args.update_every == 0:
             batch = n_step_batch(replay, args.batch_size, args.n_step, args.gamma)
-            run.log_update(expert.update(batch, noise_std(step, args)))
+            run.log_update(expert.update(batch, noise_std(step, args), run.updates))
 
         if args.eval_every and step % args.eval_every == 0:
-            run.log_return("eval_train", np.mean(evaluate_states(expert.actor, test_env, 3, args)["returns"]))
+            returns = evaluate_states(expert.actor, args, 2)["returns"]
+            if not STOP.is_set():  # or it was cut short
+                run.log_return("eval_train", np.mean(returns))
 
-    run.export(expert.actor, state)
-    for mode in args.eval_modes:
-        run.report(mode, evaluate_states(expert.actor, test_env, args.eval_episodes, args))
-    run.close()
+    run.export("policy.pt2", expert.actor, state, input="state", action_repeat=args.action_repeat)
+    report(run, lambda mode: evaluate_states(expert.actor, args, args.eval_episodes), overlay=None, renderer=None)
 
 
 if __name__ == "__main__":

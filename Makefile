@@ -1,0 +1,25 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint install
+
+demo: install  ## the main job; add flags with ARGS="--preset smoke"
+	$(BIN)/python eagle.py --env walker_walk --lam 0.001 $(ARGS)
+
+test: install
+	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+install: .venv/.installed
+
+# The last line adds Mesa's software renderer, if nothing can render and we may install packages without asking.
+.venv/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install -c constraints.txt -e ".[dev]"
+	@$(BIN)/python -c "import envs; envs.renderer()" 2>/dev/null || ! command -v apt-get >/dev/null || \
+		[ "$$(id -u)" != 0 ] || { apt-get update && apt-get install -y libegl1 libgl1-mesa-dri; }
+	@touch $@

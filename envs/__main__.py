@@ -1,0 +1,67 @@
+"""python -m envs list | preview TASK | download NAME"""
+
+import sys
+from pathlib import Path
+from typing import Literal
+
+import cv2
+import numpy as np
+import tyro
+
+from envs import UserError, data_label, download, find_task, make_env
+from envs.tasks import MODES, suite_tasks
+
+
+def list_tasks() -> None:
+    """Prints the tasks and their modes."""
+    print("Tasks:", *suite_tasks(), "\n\nModes:", *MODES["DMC-GB"])
+
+
+def preview(
+    task: str, /, out: Path | None = None, modes: tuple[str, ...] = (), seed: int = 0, video_dir: str | None = None
+) -> None:
+    """Writes one picture of a task: a column for each mode, and a row for each of two episodes.
+
+    Args:
+        task: such as walker_walk.
+        out: the PNG file; by default TASK.png.
+        modes: by default all of the task's.
+        seed: seeds the episodes.
+        video_dir: a folder of clips for the video modes.
+    """
+    found, columns = find_task(task), []
+    for mode in [found.mode(mode) for mode in modes or MODES[found.benchmark]]:
+        with make_env(task, mode, seed, frame_stack=1, video_dir=video_dir) as env:
+            frames = np.concatenate([env.reset()[0]["pixels"] for _ in range(2)], axis=1)
+            print(f"{mode}: {data_label(env)}")
+            column = cv2.resize(frames[::-1].transpose(1, 2, 0), (168, 336), interpolation=cv2.INTER_NEAREST)
+            column = cv2.copyMakeBorder(column, 38, 2, 1, 1, cv2.BORDER_CONSTANT, value=(255, 255, 255))
+            for text, baseline, scale in (mode, 16, 0.5), (data_label(env).partition(" (")[0], 32, 0.4):
+                cv2.putText(column, text, (3, baseline), cv2.FONT_HERSHEY_SIMPLEX, scale, (0, 0, 0), 1, cv2.LINE_AA)
+        columns.append(column)
+    across = min(len(columns), 7)
+    columns += [np.full_like(columns[0], 255)] * (-len(columns) % across)
+    sheet = np.vstack([np.hstack(columns[start : start + across]) for start in range(0, len(columns), across)])
+    out = out or Path(f"{found.name}.png")
+    out.write_bytes(cv2.imencode(".png", sheet)[1].tobytes())
+    print(f"Wrote {out}")
+
+
+def download_data(name: Literal["dmcgb", "places365", "davis"], /, url: str | None = None) -> None:
+    """Downloads a data set into $FOVEA_DATA.
+
+    Args:
+        name: DMC-GB's colours and clips, Places365 for overlays (24 GB), or DAVIS for the distracting modes.
+        url: a mirror of the archive, or of DMC-GB's data folder.
+    """
+    download.download(name, url)
+
+
+if __name__ == "__main__":
+    try:
+        commands = {"list": list_tasks, "preview": preview, "download": download_data}
+        tyro.extras.subcommand_cli_from_dict(commands, prog="python -m envs")  # type: ignore[arg-type]
+    except (UserError, OSError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

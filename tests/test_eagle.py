@@ -1,0 +1,143 @@
+"""EAGLE's equations on worked cases, and where their gradients go."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import eagle
+from eagle import Args
+
+
+def agent(**changes):
+    torch.manual_seed(0)
+    return eagle.Eagle(84, 2, Args(device="cpu", small_encoder=True, hidden_dim=8, mask_channels=8, **changes))
+
+
+def batch():
+    obs = torch.randint(256, (4, 9, 84, 84), dtype=torch.uint8)
+    offsets = torch.tensor([[0, 0], [4, -4], [-3, 1], [2, 2]])
+    return {"obs": obs, "next_frame": obs[:, :3].clone(), "label": torch.rand(4, 2), "offsets": offsets}
+
+
+def has_gradient(network):
+    return any(p.grad is not None and p.grad.abs().sum() > 0 for p in network.parameters())
+
+
+def test_eq_1():
+    z_source, m_source, z_target, m_target = torch.tensor([[2.0, 2, 2], [0, 1, 0.5], [10, 10, 10], [0, 0, 0.2]])
+    assert eagle.blend_features(z_source, m_source, z_target, m_target).tolist() == pytest.approx([2, 0, 2.8])
+
+
+class Worked(nn.Module):
+    """Features that are twice the frame, a mask that is half of it, and a control head that sums its two inputs."""
+
+    def encode(self, frame):
+        return 2 * frame, frame / 2
+
+    def decoder(self, z):
+        return z + 0.1
+
+    def control(self, kept):
+        return kept.flatten(1) @ torch.tensor([[1.0], [10.0]])
+
+
+def test_eq_2_to_5():
+    source, target = torch.full((1, 1, 1, 1), 0.4), torch.full((1, 1, 1, 1), 1.0)
+    losses = eagle.mask_losses(Worked(), source, target, label=torch.tensor([[10.0]]))
+    # Blended: 2 * 0.5 + 0.8 * 0.8 * 0.5 = 1.32. Control: 0.8 * 0.2 + 10 * (2 * 0.5) = 10.16.
+    wanted = {"rec": 0.42**2, "ae": 1.1**2, "ctl": 0.16**2, "sps": 0.5}
+    assert {name: loss.item() for name, loss in losses.items()} == pytest.approx(wanted, rel=1e-4)
+    assert eagle.attention_loss(losses, beta=50, lam=0.1, ae=True) == pytest.approx(0.1764 + 1.21 + 0.0128 + 0.25)
+    assert eagle.attention_loss(losses, beta=0, lam=0, ae=False) == pytest.approx(0.1764)
+
+
+def test_eq_6_gives_each_frame_its_own_mask():
+    mask = torch.tensor([1.0, 0.25]).view(1, 2, 1, 1)
+    blended = eagle.masked_blend(torch.full((1, 6, 1, 1), 8.0), torch.full((1, 6, 1, 1), 4.0), mask)
+    assert blended.flatten().tolist() == [8, 8, 8, 5, 5, 5]
+
+
+def test_eq_7():
+    assert eagle.distillation_loss(torch.tensor([[1.0, 0], [0, 0]]), torch.tensor([[0.0, 2], [1, 0]])) == 3
+
+
+@pytest.mark.parametrize(
+    ("loss", "trained"),
+    [
+        ("rec", {"encoder", "attention", "decoder"}),
+        ("ae", {"encoder", "decoder"}),
+        ("ctl", {"encoder", "attention", "control"}),
+        ("sps", {"encoder", "attention"}),
+    ],
+)
+def test_what_each_mask_loss_trains(loss, trained):
+    model = agent().mask_model
+    source, target = (torch.rand(2, 3, 84, 84, requires_grad=True) for _ in range(2))
+    eagle.mask_losses(model, source, target, torch.rand(2, 2))[loss].backward()
+    assert {name for name, network in model.named_children() if has_gradient(network)} == trained
+    assert source.grad is None and target.grad.abs().sum() > 0
+
+
+def test_distillation_reaches_the_student_and_not_the_mask():
+    learner, data = agent(), batch()
+    augmented = learner.augment(data, data["next_frame"], progress=0)[2]
+    eagle.distillation_loss(learner.student.from_unit(augmented), data["label"]).backward()
+    assert has_gradient(learner.student.early) and not has_gradient(learner.mask_model)
+
+
+def test_source_and_target_share_a_shift(monkeypatch):
+    seen, losses, data = [], eagle.mask_losses, batch()
+    monkeypatch.setattr(eagle, "mask_losses", lambda *args: seen.append(args[1:3]) or losses(*args))
+    agent().update_mask(data | {"next_frame": data["obs"][:, -3:]})
+    source, target = seen[0]
+    assert torch.equal(source, target) and torch.equal(source[1, :, :80, 4:], data["obs"][1, -3:, 4:, :80] / 255)
+
+
+def test_a_stored_mask_moves_with_its_frame():
+    data = batch()
+    data["obs"], data["mask"] = torch.zeros_like(data["obs"]), torch.zeros(4, 3, 42, 42, dtype=torch.uint8)
+    data["obs"][..., 20:40, 30:50], data["mask"][..., 10:20, 15:25] = 255, 255
+    obs, mask, _ = agent(store_masks=True).augment(data, data["next_frame"], progress=0)
+    assert torch.equal(obs[:, ::3] > 0.5, mask > 0.5)
+
+
+@pytest.mark.parametrize(("progress", "alpha"), [(0, 0.4), (0.5, 0.65), (1, 0.9)])
+def test_without_a_mask_the_overlay_covers_everything_on_its_schedule(progress, alpha):
+    obs, _, augmented = agent(mask=False).augment(batch(), torch.full((1, 3, 84, 84), 255).byte(), progress)
+    assert torch.allclose(augmented, (1 - alpha) * obs + alpha, atol=1e-6)
+
+
+@pytest.mark.parametrize("aug", ["overlay", "conv", "none"])
+def test_the_mask_decides_what_is_augmented(aug):
+    learner, data = agent(aug=aug), batch()
+    for bias, kept in (50.0, True), (-50.0, aug == "none"):
+        nn.init.constant_(learner.mask_model.attention.norm.bias, bias)
+        obs, _, augmented = learner.augment(data, data["next_frame"], progress=0)
+        assert torch.allclose(obs, augmented, atol=1e-6) == kept
+
+
+def test_the_overlay_drifts_only_if_asked():
+    torch.manual_seed(0)
+    pool, images = torch.randint(256, (1, 3, 84, 84)).byte(), torch.zeros(8, 9, 84, 84)
+    still, moving = (eagle.drifting_overlay(images, pool, 1.0, 0.0, drift) for drift in (0, 3))
+    assert torch.equal(still[:, :3], still[:, 6:]) and not torch.equal(moving[:, :3], moving[:, 6:])
+
+
+def test_shift_is_edge_padding_then_a_crop():
+    data = batch()
+    padded = np.pad(data["obs"].numpy(), ((0, 0), (0, 0), (4, 4), (4, 4)), mode="edge")
+    wanted = [image[:, 4 + y : 88 + y, 4 + x : 88 + x] for image, (y, x) in zip(padded, data["offsets"], strict=True)]
+    assert np.array_equal(eagle.shift(data["obs"], data["offsets"]), wanted)
+    assert eagle.random_offsets(500, "cpu").unique().tolist() == list(range(-4, 5))
+
+
+def test_the_paper_preset_is_table_6_and_a_flag_wins():
+    args = eagle.parse_args(["--preset", "paper"])
+    table = dict(lr=1e-4, mask_lr=1e-4, batch_size=256, mask_batch_size=256, frame_stack=3, update_every=2, lam=0.001)
+    table |= dict(buffer_size=500_000, total_steps=500_000, beta=0.5, alpha_start=0.4, alpha_end=0.9, action_repeat=2)
+    assert {name: getattr(args, name) for name in table} == table
+    departures = ("small_encoder split_frames lr_decay alpha_spread overlay_drift robot_jitter mask_steps store_masks",)
+    assert not any(getattr(args, name) for name in [*departures[0].split(), "fast_render"])
+    quick = eagle.parse_args(["--device", "cpu", "--batch-size", "256", "--no-split-frames"])
+    assert (quick.preset, quick.batch_size, quick.split_frames, quick.small_encoder) == ("quick", 256, False, True)
