@@ -63,13 +63,10 @@ class Args:
     noise_end: float = 0.1  # and at last
     noise_steps: int = 100_000  # steps from the one to the other
     noise_clip: float = 0.3  # bound on the noise inside the losses
-    action_penalty: float = (
-        0.0  # weight on the actor's squared output before tanh, for smoother labels; not in the paper
-    )
-    actor_every: int = 1  # updates of the critic to one of the actor and the target
-    normalize: bool = False  # x
-    critics: int = 2  # Q heads, of which the smallest is trusted
-    hidden_dim: int = 1024  # width of the layers after them
+    hidden_dim: int = 1024  # width of the hidden layers
+    lr_decay: bool = False  # not in the paper: the learning rate falls along a cosine
+    normalize: bool = False  # not in the paper: symlog states and LayerNorm in each layer, in place of the trunk
+    action_penalty: float = 0.0  # not in the paper: weight on the actor's squared output, for smoother labels
     checkpoint_every: int = 25_000  # steps between checkpoints
     eval_every: int = 10_000  # steps between short evaluations; 0 for none
     eval_modes: tuple[str, ...] = ("train",)  # modes of the final evaluation (they differ in pixels only)
@@ -81,10 +78,10 @@ PRESETS: dict[str, dict[str, Any]] = {
     "paper walker_*": dict(n_step=1),
     "paper cheetah_run": dict(noise_steps=500_000),
     "paper finger_turn_*": dict(noise_steps=500_000),
-    "quick *": dict(total_steps=40_000, action_repeat=4, start_steps=1000, batch_size=128, lr=1e-3, gamma=0.97, tau=0.02,
-                    noise_steps=15_000, noise_end=0.2, action_penalty=0.01, normalize=True, hidden_dim=128,
-                    episode_steps=125, checkpoint_every=5000, eval_every=5000, eval_episodes=10),
-    "quick cartpole_*": dict(total_steps=20_000, noise_steps=10_000, episode_steps=250),
+    "quick *": dict(total_steps=80_000, episode_steps=250, start_steps=1000, batch_size=128, lr=1e-3, gamma=0.975,
+                    tau=0.02, noise_start=0.4, noise_steps=30_000, hidden_dim=192, normalize=True, lr_decay=True,
+                    action_penalty=0.03, checkpoint_every=5000, eval_episodes=10),
+    "quick cartpole_*": dict(total_steps=20_000, action_repeat=4, noise_start=1.0, noise_steps=10_000),
     "smoke *": dict(total_steps=30, action_repeat=100, start_steps=10, batch_size=8, noise_steps=20, hidden_dim=32,
                     checkpoint_every=12, eval_every=20, eval_episodes=1),
 }  # fmt: skip
@@ -108,20 +105,23 @@ from envs import UserError
 # ---------------------------------------------------- Networks ----------------------------------------------------
 
 
-def symlog(state: Tensor) -> Tensor:
+class SymLog(nn.Module):
     """Leaves small values alone and shrinks large ones, so that a fall's velocities do not drown the pose."""
-    return state.sign() * state.abs().log1p()
+
+    def forward(self, state: Tensor) -> Tensor:
+        return state.sign() * state.abs().log1p()
 
 
-def trunk(state_dim: int, args: Args) -> nn.Module:
+def trunk(state_dim: int, args: Args) -> tuple[nn.Module, int]:
+    """What a state passes through first, and its width after that."""
     if args.normalize:
-        return nn.Identity()
-    return nn.Sequential(nn.Linear(state_dim, 50), nn.LayerNorm(50), nn.Tanh())
+        return SymLog(), state_dim
+    return nn.Sequential(nn.Linear(state_dim, 50), nn.LayerNorm(50), nn.Tanh()), 50
 
 
 def head(inputs: int, outputs: int, args: Args) -> nn.Sequential:
     def layer(width: int) -> list[nn.Module]:
-        return [nn.Linear(width, args.hidden_dim), *([nn.LayerNorm(args.hidden_dim)] * args.normalize), nn.ReLU()]
+        return [nn.Linear(width, args.hidden_dim), *[nn.LayerNorm(args.hidden_dim)] * args.normalize, nn.ReLU()]
 
     return nn.Sequential(*layer(inputs), *layer(args.hidden_dim), nn.Linear(args.hidden_dim, outputs))
 
@@ -136,11 +136,11 @@ def orthogonal_init(layer: nn.Module) -> None:
 class StateActor(nn.Module):
     def __init__(self, state_dim: int, action_dim: int, args: Args) -> None:
         super().__init__()
-        self.normalize = args.normalize
-        self.trunk, self.head = trunk(state_dim, args), head(state_dim if args.normalize else 50, action_dim, args)
+        self.trunk, width = trunk(state_dim, args)
+        self.head = head(width, action_dim, args)
 
     def logits(self, state: Tensor) -> Tensor:
-        return self.head(self.trunk(symlog(state) if self.normalize else state))
+        return self.head(self.trunk(state))
 
     def forward(self, state: Tensor) -> Tensor:
         return self.logits(state).tanh()
@@ -149,15 +149,12 @@ class StateActor(nn.Module):
 class StateCritic(nn.Module):
     def __init__(self, state_dim: int, action_dim: int, args: Args) -> None:
         super().__init__()
-        self.normalize = args.normalize
-        self.trunk = trunk(state_dim, args)
-        self.heads = nn.ModuleList(
-            head((state_dim if args.normalize else 50) + action_dim, 1, args) for _ in range(args.critics)
-        )
+        self.trunk, width = trunk(state_dim, args)
+        self.heads = nn.ModuleList(head(width + action_dim, 1, args) for _ in range(2))
 
     def forward(self, state: Tensor, action: Tensor) -> Tensor:
-        features = torch.cat([self.trunk(symlog(state) if self.normalize else state), action], dim=1)
-        return torch.cat([head(features) for head in self.heads], dim=1)  # (B, 2)
+        features = torch.cat([self.trunk(state), action], dim=1)
+        return torch.cat([q(features) for q in self.heads], dim=1)  # (B, 2)
 
 
 # --------------------------------------------------- The method ---------------------------------------------------
@@ -196,20 +193,20 @@ class Expert(nn.Module):
         self.target = copy.deepcopy(self.critic).requires_grad_(False)
         self.optimizers = {"actor": adam(self.actor, args.lr), "critic": adam(self.critic, args.lr)}
 
-    def update(self, batch: dict[str, Tensor], std: float, number: int) -> dict[str, Tensor]:
+    def update(self, batch: dict[str, Tensor], std: float) -> dict[str, Tensor]:
         args, state = self.args, batch["state"]
         with torch.no_grad():
             next_action = noisy_action(self.actor(batch["next_state"]), std, args.noise_clip)
             target = td_target(batch["reward"], batch["discount"], self.target(batch["next_state"], next_action))
-        metrics = {"losses/critic": critic_loss(self.critic(state, batch["action"]), target)}
-        descend(self.optimizers["critic"], metrics["losses/critic"])
+        q_loss = critic_loss(self.critic(state, batch["action"]), target)
+        descend(self.optimizers["critic"], q_loss)
 
-        if number % args.actor_every == 0:
-            logits = self.actor.logits(state)
-            metrics["losses/actor"] = actor_loss(self.critic(state, noisy_action(logits.tanh(), std, args.noise_clip)))
-            descend(self.optimizers["actor"], metrics["losses/actor"] + args.action_penalty * logits.square().mean())
-            soft_update(self.target, self.critic, args.tau)
-        return metrics
+        logits = self.actor.logits(state)
+        pi_loss = actor_loss(self.critic(state, noisy_action(logits.tanh(), std, args.noise_clip)))
+        descend(self.optimizers["actor"], pi_loss + args.action_penalty * logits.square().mean())
+
+        soft_update(self.target, self.critic, args.tau)
+        return {"losses/critic": q_loss, "losses/actor": pi_loss, "charts/target_q": target.mean()}
 
 
 def adam(network: nn.Module, lr: float, beta1: float = 0.9) -> torch.optim.Adam:
@@ -222,6 +219,10 @@ def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
     optimizer.zero_grad()
     loss.backward(inputs=optimizer.param_groups[0]["params"])
     optimizer.step()
+
+
+def cosine_decay(optimizer: torch.optim.Optimizer, lr: float, progress: float) -> None:
+    optimizer.param_groups[0]["lr"] = lr * (1 + math.cos(math.pi * progress)) / 2
 
 
 @torch.no_grad()
@@ -664,8 +665,10 @@ def main(args: Args) -> None:
             run.log_return("episodic_return", episode.total)
 
         if step >= args.start_steps and step % args.update_every == 0:
+            for optimizer in expert.optimizers.values() if args.lr_decay else ():
+                cosine_decay(optimizer, args.lr, step / args.total_steps)
             batch = n_step_batch(replay, args.batch_size, args.n_step, args.gamma)
-            run.log_update(expert.update(batch, noise_std(step, args), run.updates))
+            run.log_update(expert.update(batch, noise_std(step, args)))
 
         if args.eval_every and step % args.eval_every == 0:
             returns = evaluate_states(expert.actor, args, 2)["returns"]

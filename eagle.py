@@ -99,11 +99,12 @@ class Args:
 
 # Every row whose pattern matches "preset task" applies, from the top down.
 PRESETS: dict[str, dict[str, Any]] = {
-    "quick *": dict(total_steps=7000, action_repeat=4, start_steps=32, update_every=1, batch_size=32, lr=1e-3, feature_dim=256,
+    "quick *": dict(total_steps=8000, start_steps=32, update_every=1, batch_size=32, lr=1e-3, feature_dim=256,
                     hidden_dim=256, mask_lr=2e-3, mask_batch_size=8, mask_channels=16, small_encoder=True,
                     split_frames=True, lr_decay=True, alpha_spread=0.6, overlay_drift=2, robot_jitter=0.1,
-                    mask_steps=1500, store_masks=True, episode_steps=100, fast_render=True, checkpoint_every=1000,
-                    eval_every=2000, eval_short_episodes=1, eval_modes=("train", "video_hard"), eval_episodes=20),
+                    mask_steps=1500, store_masks=True, episode_steps=125, fast_render=True, checkpoint_every=1000,
+                    eval_every=4000, eval_short_episodes=1, eval_modes=("train", "video_hard"), eval_episodes=20),
+    "quick cartpole_*": dict(action_repeat=4),
     "smoke *": dict(total_steps=30, action_repeat=100, start_steps=8, batch_size=4, hidden_dim=32, mask_channels=8,
                     small_encoder=True, fast_render=True, checkpoint_every=12, eval_every=20, eval_short_episodes=1,
                     eval_modes=("train", "color_hard", "video_hard"), eval_episodes=1),
@@ -339,7 +340,7 @@ class Eagle(nn.Module):
 
     def update_student(self, images: Tensor, label: Tensor, progress: float) -> dict[str, Tensor]:
         if self.args.lr_decay:
-            self.optimizers["student"].param_groups[0]["lr"] = self.args.lr * (1 + math.cos(math.pi * progress)) / 2
+            cosine_decay(self.optimizers["student"], self.args.lr, progress)
         loss = distillation_loss(self.student.from_unit(images), label)
         descend(self.optimizers["student"], loss)
         return {"losses/distillation": loss}
@@ -359,6 +360,10 @@ def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
     optimizer.zero_grad()
     loss.backward(inputs=optimizer.param_groups[0]["params"])
     optimizer.step()
+
+
+def cosine_decay(optimizer: torch.optim.Optimizer, lr: float, progress: float) -> None:
+    optimizer.param_groups[0]["lr"] = lr * (1 + math.cos(math.pi * progress)) / 2
 
 
 # ----------------------------------------------------- Replay -----------------------------------------------------
@@ -874,7 +879,7 @@ def load_expert(path: Path, args: Args) -> nn.Module:
     with envs.make_env(args.env, "train", args.seed + 42, args.action_repeat, pixels=False) as env:
         score = np.mean([play(env, lambda obs: act(expert, obs["state"], args.device)).total for _ in range(3)])
     if score < 500:
-        print(f"warning: the expert scores only {score:.0f}, which caps the student. Train it longer.", file=sys.stderr)
+        print(f"warning: the expert scores only {score:.0f}, which caps the student. See --expert.", file=sys.stderr)
     return expert
 
 

@@ -191,6 +191,10 @@ def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
     optimizer.step()
 
 
+def cosine_decay(optimizer: torch.optim.Optimizer, lr: float, progress: float) -> None:
+    optimizer.param_groups[0]["lr"] = lr * (1 + math.cos(math.pi * progress)) / 2
+
+
 # -------------------------------------------------- The image set --------------------------------------------------
 
 
@@ -480,7 +484,7 @@ def main(args: Args) -> None:
     for step in run.steps():
         drawn = torch.randint(len(train["frames"]), (args.batch_size,))
         frames, labels = random_crops(train["frames"][drawn], train["labels"][drawn], args.crop)
-        optimizer.param_groups[0]["lr"] = args.lr * (1 + math.cos(math.pi * step / args.total_steps)) / 2
+        cosine_decay(optimizer, args.lr, step / args.total_steps)
         loss = segmentation_loss(network.logits(frames.to(args.device)), labels.to(args.device))
         descend(optimizer, loss)
         run.log_update({"losses/cross_entropy": loss})

@@ -61,7 +61,7 @@ class Args:
     encoder_tau: float = 0.05  # and its convolutions and projection
     temperature: float = 0.1  # the entropy's weight at first
     temperature_lr: float = 1e-4  # and the learning rate of its logarithm
-    small_encoder: bool = False  # three convolutions with large strides, in place of DMC-GB's eleven
+    encoder: Literal["dmcgb", "keypoints"] = "dmcgb"  # DMC-GB's eleven convolutions, or two and a spatial softmax
     feature_dim: int = 100  # width of the projections
     hidden_dim: int = 1024  # width of the layers after them
     fast_render: bool = False  # coarser shapes and shadows, except in the final evaluation
@@ -83,9 +83,9 @@ PRESETS: dict[str, dict[str, Any]] = {
     "* cartpole_*": dict(action_repeat=8),
     "paper walker_walk": dict(lr=5e-4),
     "quick *": dict(total_steps=12_000, start_steps=500, batch_size=32, gamma=0.95, tau=0.05, encoder_tau=0.1,
-                    temperature_lr=1e-3, small_encoder=True, feature_dim=64, hidden_dim=256, fast_render=True,
+                    temperature_lr=1e-3, encoder="keypoints", feature_dim=64, hidden_dim=256, fast_render=True,
                     checkpoint_every=1000, eval_every=4000, eval_short_episodes=1, eval_episodes=10),
-    "smoke *": dict(total_steps=30, action_repeat=100, start_steps=8, batch_size=4, small_encoder=True, hidden_dim=32,
+    "smoke *": dict(total_steps=30, action_repeat=100, start_steps=8, batch_size=4, encoder="keypoints", hidden_dim=32,
                     fast_render=True, checkpoint_every=12, eval_every=20, eval_short_episodes=1,
                     eval_modes=("train", "color_hard", "video_hard"), eval_episodes=1),
 }  # fmt: skip
@@ -155,25 +155,44 @@ def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
     return nn.Sequential(*layers)
 
 
+def orthogonal_init(layer: nn.Module) -> None:
+    if isinstance(layer, nn.Linear | nn.Conv2d):
+        nn.init.orthogonal_(layer.weight, gain=1.0 if isinstance(layer, nn.Linear) else math.sqrt(2))
+        if layer.bias is not None:
+            nn.init.zeros_(layer.bias)
+
+
 def delta_orthogonal_init(layer: nn.Module) -> None:
     """A convolution starts as an orthogonal map of its centre tap, which keeps eleven layers trainable."""
-    if isinstance(layer, nn.Linear):
-        nn.init.orthogonal_(layer.weight)
-    elif isinstance(layer, nn.Conv2d) and layer.kernel_size == (3, 3):
+    if isinstance(layer, nn.Conv2d):
         nn.init.orthogonal_(nn.init.zeros_(layer.weight)[:, :, 1, 1], gain=math.sqrt(2))
-    elif isinstance(layer, nn.Conv2d):
-        nn.init.orthogonal_(layer.weight, gain=math.sqrt(2))
-    if isinstance(layer, nn.Linear | nn.Conv2d) and layer.bias is not None:
-        nn.init.zeros_(layer.bias)
 
 
-def convolutions(size: int, args: Args) -> tuple[nn.Sequential, int]:
+class Keypoints(nn.Module):
+    """The quick preset's encoder: where each of 16 filters responds in each frame (Levine et al., 2016).
+
+    Positions are what control needs, and a network that is handed them learns from far fewer updates.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.filters = nn.Sequential(nn.Conv2d(3, 16, 4, 4), nn.ReLU(inplace=True), nn.Conv2d(16, 16, 3))
+
+    def forward(self, images: Tensor) -> Tensor:  # (B, 3 * frames, H, W) -> (B, 32 * frames)
+        maps = self.filters(by_frame(images).flatten(0, 1))
+        axis = torch.linspace(-1, 1, maps.shape[-1], device=maps.device)
+        points = (30 * maps.flatten(2)).softmax(dim=2) @ torch.cartesian_prod(axis, axis)
+        return points.view(images.shape[0], -1)
+
+
+def convolutions(size: int, args: Args) -> tuple[nn.Module, int]:
     """The layers that actor and critic share, with no ReLU after the last, and their number of outputs."""
-    layers, inputs = list[nn.Module](), 3 * args.frame_stack
-    for kernel, stride in [(4, 4), (4, 2), (4, 1)] if args.small_encoder else [(3, 2), *[(3, 1)] * 10]:
-        layers += [nn.Conv2d(inputs, 32, kernel, stride), nn.ReLU(inplace=True)]
-        inputs, size = 32, (size - kernel) // stride + 1
-    return nn.Sequential(*layers[:-1], nn.Flatten()), 32 * size**2
+    if args.encoder == "keypoints":
+        return Keypoints(), 32 * args.frame_stack
+    layers: list[nn.Module] = [nn.Conv2d(3 * args.frame_stack, 32, 3, stride=2)]
+    for _ in range(10):
+        layers += [nn.ReLU(inplace=True), nn.Conv2d(32, 32, 3)]
+    return nn.Sequential(*layers, nn.Flatten()), 32 * ((size - 1) // 2 - 20) ** 2
 
 
 def projection(inputs: int, outputs: int) -> nn.Sequential:
@@ -259,11 +278,14 @@ class SAC(nn.Module):
     def __init__(self, size: int, action_dim: int, args: Args) -> None:
         super().__init__()
         self.args = args
-        self.critic = PixelCritic(size, action_dim, args).apply(delta_orthogonal_init)
-        self.actor = GaussianActor(self.critic.features, action_dim, args).apply(delta_orthogonal_init)
+        self.critic = PixelCritic(size, action_dim, args)
+        self.actor = GaussianActor(self.critic.features, action_dim, args)
+        self.apply(orthogonal_init)
+        if args.encoder == "dmcgb":
+            to_device(self.critic.convs.apply(delta_orthogonal_init), args.device)
         self.target = copy.deepcopy(self.critic).requires_grad_(False)
         self.log_alpha = nn.ParameterList([torch.tensor(math.log(args.temperature))])
-        to_device(self, args.device)
+        self.to(args.device)
         self.optimizers = {"critic": adam(self.critic, args.lr), "actor": adam(self.actor, args.lr)}
         self.optimizers["temperature"] = adam(self.log_alpha, args.temperature_lr, beta1=0.5)
 

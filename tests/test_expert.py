@@ -33,12 +33,12 @@ def test_updates_solve_a_bandit_and_the_target_trails(preset):
     torch.manual_seed(0)
     args = drq.parse_args(["--preset", preset, "--device", "cpu", "--hidden-dim", "32", "--lr", "3e-3"])
     expert = drq.Expert(1, 1, args)
-    for number in range(301):
+    for _ in range(300):
         before = copy.deepcopy(expert.target.state_dict())
         state, action = 2 * torch.rand(2, 64, 1) - 1
         reward = -4 * (action - state / 2).square()[:, 0]
         batch = {"state": state, "action": action, "reward": reward, "discount": torch.zeros(64), "next_state": state}
-        expert.update(batch, 0.1, number)
+        expert.update(batch, 0.1)
     assert (expert.actor(state) - state / 2).abs().mean() < 0.1
     for name, online in expert.critic.state_dict().items():
         assert torch.allclose(expert.target.state_dict()[name], (1 - args.tau) * before[name] + args.tau * online, atol=1e-6)

@@ -1,5 +1,6 @@
 """Whole runs: resuming, signals, the run's folder, and mistakes. Every script carries the same plumbing."""
 
+import itertools
 import json
 import os
 import resource
@@ -251,10 +252,13 @@ def test_a_file_that_cannot_be_read_is_left_as_it_is(expert_dir, name, damage, m
 
 @pytest.mark.parametrize("poison", ["loss", "weights"])
 def test_nan_stops_the_run_and_keeps_the_last_good_checkpoint(monkeypatch, poison):
-    def update(expert, batch, std, number, real=drqv2_expert.Expert.update):
+    numbers = itertools.count()
+
+    def update(expert, batch, std, real=drqv2_expert.Expert.update):
+        number = next(numbers)
         if number == 100 and poison == "loss":
             batch["reward"] *= np.nan
-        metrics = real(expert, batch, std, number)
+        metrics = real(expert, batch, std)
         if number == 195 and poison == "weights":  # the update just before the second checkpoint
             next(expert.critic.parameters()).data *= np.nan
         return metrics

@@ -15,7 +15,7 @@ import svea
 
 def agent(script=svea, **changes):
     torch.manual_seed(0)
-    return script.SAC(84, 2, script.Args(device="cpu", small_encoder=True, hidden_dim=8, **changes))
+    return script.SAC(84, 2, script.Args(device="cpu", encoder="keypoints", hidden_dim=8, **changes))
 
 
 def batch():
@@ -69,7 +69,7 @@ def test_actor_and_target_move_at_every_second_update():
         after = learner.state_dict()
         moved = {name.split(".")[0] for name in before if not torch.equal(before[name], after[name])}
         assert moved == ({"critic"} if number == 1 else {"critic", "actor", "target", "log_alpha"})
-    for part, tau in ("convs.0", 0.05), ("projection.0", 0.05), ("heads.1.0", 0.01):
+    for part, tau in ("convs.filters.0", 0.05), ("projection.0", 0.05), ("heads.1.0", 0.01):
         wanted = (1 - tau) * before[f"target.{part}.weight"] + tau * after[f"critic.{part}.weight"]
         assert torch.allclose(after[f"target.{part}.weight"], wanted, atol=1e-7)
 
