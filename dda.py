@@ -400,8 +400,7 @@ def to_device(network: nn.Module, device: str) -> None:
 
 
 def adam(network: nn.Module, lr: float, beta1: float = 0.9) -> torch.optim.Adam:
-    fused = not next(network.parameters()).is_meta
-    return torch.optim.Adam(network.parameters(), lr, betas=(beta1, 0.999), fused=fused)
+    return torch.optim.Adam(network.parameters(), lr, betas=(beta1, 0.999), fused=True)
 
 
 def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
@@ -465,9 +464,9 @@ class Replay:
             rows = torch.cat([rows, drawn[whole & (self.age(drawn + 1) > 0)]])
         return rows[:batch_size]
 
-    def stack(self, name: str, rows: Tensor, frame_stack: int) -> Tensor:
-        """(B, frame_stack, ...), oldest first. An episode's first frame stands in for those before it."""
-        return self.get(name, rows[:, None] - torch.arange(frame_stack).flip(0).minimum(self.age(rows)[:, None]))
+    def stacks(self, rows: Tensor, frame_stack: int) -> Tensor:
+        """The rows of each observation's frames, oldest first. An episode's first stands in for those before it."""
+        return rows[:, None] - torch.arange(frame_stack).flip(0).minimum(self.age(rows)[:, None])
 
     def save(self, folder: Path) -> int:
         """Writes the rows added since the last save, to new files: those of the last checkpoint stay untouched."""
@@ -497,29 +496,30 @@ class Replay:
                     column[rows % self.capacity] = piece[name].to(column.device)
                 filled = max(filled, start + len(rows))
         if filled < count:
-            raise UserError(
-                f"{folder} lacks the replay from row {filled}. Restore it, or delete the run to start again."
-            )
+            raise UserError(f"{folder} lacks the replay from row {filled}. Restore it, or start the run anew.")
 
 
 def memory_limit() -> float:
     """Bytes: the machine's memory, or the container's or the Slurm job's limit if that is lower."""
-    limits = [float(os.environ.get("SLURM_MEM_PER_NODE", 0)) * 2**20 or math.inf]
+    slurm = {name: float(os.getenv(f"SLURM_{name}", 0)) for name in ("MEM_PER_NODE", "MEM_PER_CPU", "CPUS_ON_NODE")}
+    limits = [2**20 * (slurm["MEM_PER_NODE"] or slurm["MEM_PER_CPU"] * slurm["CPUS_ON_NODE"]) or math.inf]
     with contextlib.suppress(AttributeError, OSError, ValueError):  # not every system tells
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+        for file in Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+            limits += [int(file.read_text())] if file.exists() else []
     return min(limits)
 
 
 def shifted_batch(replay: Replay, batch_size: int, frame_stack: int) -> dict[str, Tensor]:
     """Transitions whose two observations each have their own random shift."""
     rows = replay.sample(batch_size, frame_stack)
+    stacks, next_stacks = replay.stacks(rows, frame_stack), replay.stacks(rows + 1, frame_stack)
     offsets, next_offsets = random_offsets(2 * batch_size, replay.device).chunk(2)
     return {
-        "rows": rows,
+        "stacks": stacks,
         "offsets": offsets,
-        "obs": to_unit(shift(replay.stack("frame", rows, frame_stack).flatten(1, 2), offsets)),
-        "next_obs": to_unit(shift(replay.stack("frame", rows + 1, frame_stack).flatten(1, 2), next_offsets)),
+        "obs": to_unit(shift(replay.get("frame", stacks).flatten(1, 2), offsets)),
+        "next_obs": to_unit(shift(replay.get("frame", next_stacks).flatten(1, 2), next_offsets)),
         **{name: replay.get(name, rows + 1) for name in ("action", "reward", "terminated")},
     }
 
@@ -529,11 +529,11 @@ def packed_mask(segmenter: nn.Module, frame: np.ndarray, device: str) -> np.ndar
     return np.packbits(act(segmenter, frame, device))
 
 
-def shifted_masks(replay: Replay, batch: dict[str, Tensor], frame_stack: int) -> Tensor:
+def shifted_masks(replay: Replay, batch: dict[str, Tensor]) -> Tensor:
     """The masks of a batch's observations, moved as their frames were: (B, frames, H, W) of 0 and 1."""
-    packed, size = replay.stack("mask", batch["rows"], frame_stack), batch["obs"].shape[-1]
+    packed, size = replay.get("mask", batch["stacks"]), batch["obs"].shape[-1]
     bits = (packed[..., None] >> torch.arange(7, -1, -1, dtype=torch.uint8, device=packed.device)) & 1
-    return shift(bits.view(len(packed), frame_stack, size, size), batch["offsets"]).float()
+    return shift(bits.view(len(packed), -1, size, size), batch["offsets"]).float()
 
 
 # ------------------------------------------ Evaluation, checkpoint, export ------------------------------------------
@@ -560,8 +560,8 @@ def parse_args(argv: list[str] | None = None) -> Args:
     args.env, args.preset, args.device = task.name, preset, device
     for name, value in asdict(args).items():
         top, zero = 1 if name in AT_MOST_ONE else 2**31, name in MAY_BE_ZERO
-        if value == ():
-            raise UserError(f"--{name.replace('_', '-')} needs at least one value.")
+        if value in ((), ""):
+            raise UserError(f"--{name.replace('_', '-')} is empty. Give it a value, or leave it out.")
         if type(value) in (int, float) and not (0 < value <= top or (zero and value == 0)):
             wanted = f"{'0 or more' if zero else 'above 0'}, and at most {top}"
             raise UserError(f"--{name.replace('_', '-')} cannot be {value}. Give a number that is {wanted}.")
@@ -602,10 +602,10 @@ def read_file(path: Path) -> dict[str, Any]:
             extra = {"fovea.json": ""}
             program = torch.export.load(path, extra_files=extra)
             content = {**json.loads(extra["fovea.json"]), "program": program}
+        elif path.suffix == ".pt":
+            content = torch.load(path, "cpu", weights_only=True)
         else:
-            content = (
-                torch.load(path, "cpu", weights_only=True) if path.suffix == ".pt" else json.loads(path.read_text())
-            )
+            content = json.loads(path.read_text())
         newer = content["format"] > FORMAT
     except Exception as error:  # each reader has its own ways to fail
         raise UserError(f"{path} is missing, damaged or not from fovea. Restore it, or train it anew.") from error
@@ -647,6 +647,8 @@ class Run:
             if changed := ", ".join(sorted(name for name in old | settings if old.get(name) != settings.get(name))):
                 raise UserError(f"{self.dir} holds a run with another {changed}. Choose another --run-dir.")
             self.load()
+        else:
+            shutil.rmtree(self.dir / "replay", ignore_errors=True)  # of an attempt that left no checkpoint
         write_file(self.dir / "config.json", config)
         self.writer = SummaryWriter(self.dir, purge_step=self.step + 1)  # hides what was logged after the checkpoint
         print(f"{ALGO} on {args.env}: preset {args.preset}, {args.device}, from step {self.step}, in {self.dir}")
@@ -694,9 +696,7 @@ class Run:
     def check_finite(self, values: dict[str, Any]) -> None:
         for name, value in values.items():
             if not torch.as_tensor(value).isfinite().all():
-                raise UserError(
-                    f"{name} is NaN or infinite at step {self.step}; the last checkpoint stands. Lower --lr."
-                )
+                raise UserError(f"{name} is NaN at step {self.step}; the last checkpoint stands. Lower --lr.")
 
     def save(self) -> None:
         self.check_finite(self.parts["networks"].state_dict())
@@ -735,13 +735,7 @@ class Run:
         write_file(self.dir / name, file.getvalue())
 
     def summary(self) -> dict[str, Any]:
-        about = {
-            "format": FORMAT,
-            **self.inputs,
-            "env": self.args.env,
-            "seed": self.args.seed,
-            "preset": self.args.preset,
-        }
+        about = {"format": FORMAT, **self.inputs, **{key: getattr(self.args, key) for key in ("env", "seed", "preset")}}
         versions = {name: importlib.metadata.version(name) for name in LIBRARIES}
         return {**about, "steps": self.step, **self.counts(), "seconds": round(self.seconds, 1), "versions": versions}
 
@@ -794,18 +788,13 @@ class Episode:
         return float(reward), terminated
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "seed": self.seed,
-            "number": self.number,
-            "actions": [] if self.over else self.actions,
-            "over": self.over,
-        }
+        return {"seed": self.seed, "number": self.number, "actions": None if self.over else self.actions}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.begin(state["seed"])
-        for action in state["actions"]:
+        for action in state["actions"] or ():
             self.step(np.array(action, np.float32))
-        self.number, self.over = state["number"], state["over"]
+        self.number, self.over = state["number"], state["actions"] is None
 
 
 @torch.no_grad()
@@ -836,8 +825,9 @@ def training_env(args: Args) -> gym.Env:
     """Also opens each test mode, so that missing data is found before training and not after."""
     if args.video_dir is not None and not any(mode.startswith("video") for mode in args.eval_modes):
         raise UserError("--video-dir is for the video modes. Add video_easy or video_hard to --eval-modes.")
-    for mode in set(args.eval_modes) - {"train"}:
-        pixel_env(args, mode, fast=True).close()
+    for mode in (mode for mode in args.eval_modes if mode != "train"):
+        with pixel_env(args, mode, fast=True) as env:
+            print(f"{mode} data: {envs.data_label(env)}")
     return pixel_env(args, "train", args.fast_render)
 
 
@@ -870,58 +860,66 @@ def short_evaluation(run: Run, policy: nn.Module) -> None:
         run.log_return(f"eval_{mode}", np.mean(returns))
 
 
-def final_evaluation(run: Run, policy: nn.Module, example: np.ndarray, overlays: envs.Overlays, **notes: Any) -> None:
+def final_evaluation(run: Run, policy: nn.Module, pixels: Any, overlays: envs.Overlays | None, **notes: Any) -> None:
     args, notes["renderer"] = run.args, envs.renderer()
-    if overlays.skipped:
+    if overlays and overlays.skipped:
         print(f"Skipped {len(overlays.skipped)} unreadable overlay pictures, {min(overlays.skipped)} for one.")
-    run.export("policy.pt2", policy, example, input="pixels", action_repeat=args.action_repeat)
+    run.export("policy.pt2", policy, pixels, input="pixels", action_repeat=args.action_repeat)
     policy = move_to_device_pass(read_file(run.dir / "policy.pt2")["program"], args.device).module()  # score that file
     report(run, lambda mode: evaluate(policy, args, mode, args.eval_episodes, run.dir / f"{mode}.mp4"), **notes)
 
 
+def overlay_pool(overlays: envs.Overlays | None, run: Run) -> Tensor:
+    """The pictures to overlay, which are replaced after every 16,000 samples."""
+    index = run.updates * run.args.batch_size // 16_000
+    return on_device(overlays, index, run.args.device) if overlays else torch.empty(0)
+
+
 @functools.lru_cache(1)
-def overlay_pool(overlays: envs.Overlays, index: int, device: str) -> Tensor:
+def on_device(overlays: envs.Overlays, index: int, device: str) -> Tensor:
     return torch.from_numpy(overlays.pool(index)).to(device)
 
 
 def draw_panel(run: Run, *views: Tensor) -> None:
     """Now and then, a row for each view, images or masks: the newest frame of a batch's first eight samples."""
     if run.updates % max(run.args.total_steps // 20, 1) == 0 and run.step > run.logged:
-        rows = [
-            view[:8, -3:] if view.shape == views[0].shape else view[:8, -1:].expand(-1, 3, -1, -1) for view in views
-        ]
+        rows = [v[:8, -3:] if v.shape == views[0].shape else v[:8, -1:].expand(-1, 3, -1, -1) for v in views]
         panel = (255 * torch.cat([torch.cat(list(row), dim=2) for row in rows], dim=1)).byte().cpu()
         run.writer.add_image("panel", panel, run.step)
         cv2.imwrite(str(run.dir / "panel.png"), panel.flip(0).permute(1, 2, 0).numpy())
 
 
-def produce(script: str, product: str, flags: dict[str, Any], device: str) -> Path:
-    """A file that another script makes: from the cache under runs/, or made now. Parallel runs wait for the first."""
-    folder = Path("runs", script, "_".join(f"{name}-{value}" for name, value in flags.items()))
+def produce(run: Run, script: str, product: str, flags: dict[str, Any]) -> Path:
+    """A file that another script makes, from the cache under runs/ or made now. The run keeps a copy to resume with."""
+    folder, kept = Path("runs", script, "_".join(f"{k}-{v}" for k, v in flags.items())), run.dir / f"{script}.pt2"
+    if run.step > 0:
+        return kept
     folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / ".cache.lock"):
-        with FileLock(folder / ".lock"):  # a process that outlived its killed parent may still be at work
+    with FileLock(folder / ".cache.lock"):  # parallel runs wait here for the first
+        with FileLock(folder / ".lock"):  # and here for a child that outlived its killed parent
             made = (folder / product).exists()
         if not made:
             if (spec := importlib.util.find_spec(script)) is None:
                 raise UserError(f"Cannot find {script}.py. Install fovea-rl, or copy that file next to this one.")
-            options = [f"--{name}={value}" for name, value in {**flags, "device": device, "run-dir": folder}.items()]
+            options = [f"--{k}={v}" for k, v in {**flags, "device": run.args.device, "run-dir": folder}.items()]
             child = subprocess.Popen([sys.executable, str(spec.origin), *options])
             with on_stop_signals(child.terminate):  # it saves and exits, and so do we
-                if child.wait():
-                    sys.exit(child.returncode)
-    return folder / product
+                if status := child.wait():
+                    sys.exit(status if status > 0 else f"error: {script}.py was killed. Run this again to continue.")
+    read_file(folder / product)  # if it is damaged, name the original
+    write_file(kept, (folder / product).read_bytes())
+    return kept
 
 
-def stored_program(given: str, name: str) -> Path:
-    path = Path(given).expanduser()
-    if not (path := path / name if path.is_dir() else path).is_file() or path.suffix != ".pt2":
+def stored_program(given: str | None, name: str) -> Path | None:
+    path = given and Path(given).expanduser()
+    if path and not ((path := path / name if path.is_dir() else path).is_file() and path.suffix == ".pt2"):
         raise UserError(f"There is no exported network at {path}. Give a finished run's folder, or its {name}.")
-    return path
+    return path or None
 
 
 def file_hash(path: Path | None) -> str | None:
-    return path and hashlib.sha1(path.read_bytes()).hexdigest()
+    return hashlib.sha1(path.read_bytes()).hexdigest() if path else None
 
 
 def load_segmenter(path: Path, size: int, args: Args) -> nn.Module:
@@ -940,31 +938,29 @@ def main(args: Args) -> None:
     args = check_learner(args)
     prepare_torch(args.seed)
     size = envs.find_task(args.env).image_size
-    given = None if args.segmenter is None else stored_program(args.segmenter, "segmenter.pt2")
+    given = stored_program(args.segmenter, "segmenter.pt2")
     segmenter = load_segmenter(given, size, args) if given else None
     env = training_env(args)
     pixels, no_action = env.reset()[0]["pixels"], np.zeros_like(env.action_space.sample())
-    overlays = envs.Overlays(args.overlay_dir, size, args.seed)
+    overlays = envs.Overlays(args.overlay_dir, size, args.seed) if "overlay" in args.augs else None
     agent, episode = SAC(size, len(no_action), args), Episode(env)
     policy = MeanPolicy(agent.critic.convs, agent.actor)
     outcome = {"action": no_action, "reward": np.float32(0), "terminated": False}
     replay = Replay(args, frame=pixels[-3:], mask=np.zeros(size**2 // 8, np.uint8), **outcome)
-    inputs = {"overlay": overlays.label if "overlay" in args.augs else None, "segmenter_sha1": file_hash(given)}
+    inputs = {"overlay": overlays and overlays.label, "segmenter_sha1": file_hash(given)}
     run = Run(args, {"networks": agent, **agent.optimizers, "episode": episode}, replay, **inputs)
-    if segmenter is None and run.step < args.total_steps:
-        flags = {"env": args.env, "preset": args.preset, "seed": args.seed}
-        segmenter = load_segmenter(produce("segnet_pretrain", "segmenter.pt2", flags, args.device), size, args)
+    flags = {"env": args.env, "preset": args.preset, "seed": args.seed}
+    segmenter = segmenter or load_segmenter(produce(run, "segnet_pretrain", "segmenter.pt2", flags), size, args)
 
     def store(**outcome: Any) -> None:
-        assert segmenter is not None
         frame = episode.obs["pixels"][-3:]
         replay.add(episode.age, frame=frame, mask=packed_mask(segmenter, frame, args.device), **outcome)
 
     for step in run.steps():
         while step > args.start_steps and run.updates < step - 1 and not STOP.is_set():  # one for each step taken
             batch = shifted_batch(replay, args.batch_size, args.frame_stack)
-            mask, aug = shifted_masks(replay, batch, args.frame_stack), args.augs[torch.randint(len(args.augs), ())]
-            strong = background_view(batch["obs"], mask, aug, overlay_pool(overlays, run.updates // 500, args.device))
+            mask, aug = shifted_masks(replay, batch), args.augs[torch.randint(len(args.augs), ())]
+            strong = background_view(batch["obs"], mask, aug, overlay_pool(overlays, run))
             draw_panel(run, batch["obs"], mask, strong)
             run.log_update(agent.update(batch, strong, run.updates))
         if STOP.is_set():  # perhaps with updates still owed: this step starts over when the run resumes

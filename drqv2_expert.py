@@ -64,7 +64,7 @@ class Args:
     noise_steps: int = 100_000  # steps from the one to the other
     noise_clip: float = 0.3  # bound on the noise inside the losses
     hidden_dim: int = 1024  # width of the hidden layers
-    lr_decay: bool = False  # not in the paper: the learning rate falls along a cosine
+    decay_steps: int = 0  # not in the paper: the learning rate falls along a cosine over this many final steps
     normalize: bool = False  # not in the paper: symlog states and LayerNorm in each layer, in place of the trunk
     action_penalty: float = 0.0  # not in the paper: weight on the actor's squared output, for smoother labels
     checkpoint_every: int = 25_000  # steps between checkpoints
@@ -75,17 +75,18 @@ class Args:
 
 # Every row whose pattern matches "preset task" applies, from the top down.
 PRESETS: dict[str, dict[str, Any]] = {
-    "paper walker_*": dict(n_step=1),
+    "paper walker_walk": dict(n_step=1),
+    "paper walker_stand": dict(n_step=1),
     "paper cheetah_run": dict(noise_steps=500_000),
     "paper finger_turn_*": dict(noise_steps=500_000),
-    "quick *": dict(total_steps=80_000, episode_steps=250, start_steps=1000, batch_size=128, lr=1e-3, gamma=0.975,
-                    tau=0.02, noise_start=0.4, noise_steps=30_000, hidden_dim=192, normalize=True, lr_decay=True,
-                    action_penalty=0.03, checkpoint_every=5000, eval_episodes=10),
-    "quick cartpole_*": dict(total_steps=20_000, action_repeat=4, noise_start=1.0, noise_steps=10_000),
+    "quick *": dict(total_steps=125_000, episode_steps=250, start_steps=1000, batch_size=128, lr=1e-3, gamma=0.97,
+                    tau=0.02, noise_start=0.4, noise_end=0.15, noise_steps=20_000, hidden_dim=160, normalize=True,
+                    action_penalty=0.05, decay_steps=50_000, checkpoint_every=5000, eval_episodes=10),
+    "quick cartpole_*": dict(total_steps=20_000, action_repeat=4, noise_start=1.0, noise_steps=10_000, decay_steps=5000),
     "smoke *": dict(total_steps=30, action_repeat=100, start_steps=10, batch_size=8, noise_steps=20, hidden_dim=32,
                     checkpoint_every=12, eval_every=20, eval_episodes=1),
 }  # fmt: skip
-MAY_BE_ZERO = {"seed", "eval_every", "gamma", "noise_start", "noise_end", "noise_clip", "action_penalty"}
+MAY_BE_ZERO = {"seed", "eval_every", "gamma", "noise_start", "noise_end", "noise_clip", "action_penalty", "decay_steps"}
 AT_MOST_ONE = {"gamma", "tau"}
 
 if __name__ == "__main__" and {"-h", "--help"} & set(sys.argv):
@@ -210,8 +211,7 @@ class Expert(nn.Module):
 
 
 def adam(network: nn.Module, lr: float, beta1: float = 0.9) -> torch.optim.Adam:
-    fused = not next(network.parameters()).is_meta
-    return torch.optim.Adam(network.parameters(), lr, betas=(beta1, 0.999), fused=fused)
+    return torch.optim.Adam(network.parameters(), lr, betas=(beta1, 0.999), fused=True)
 
 
 def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
@@ -279,9 +279,9 @@ class Replay:
             rows = torch.cat([rows, drawn[whole & (self.age(drawn + 1) > 0)]])
         return rows[:batch_size]
 
-    def stack(self, name: str, rows: Tensor, frame_stack: int) -> Tensor:
-        """(B, frame_stack, ...), oldest first. An episode's first frame stands in for those before it."""
-        return self.get(name, rows[:, None] - torch.arange(frame_stack).flip(0).minimum(self.age(rows)[:, None]))
+    def stacks(self, rows: Tensor, frame_stack: int) -> Tensor:
+        """The rows of each observation's frames, oldest first. An episode's first stands in for those before it."""
+        return rows[:, None] - torch.arange(frame_stack).flip(0).minimum(self.age(rows)[:, None])
 
     def save(self, folder: Path) -> int:
         """Writes the rows added since the last save, to new files: those of the last checkpoint stay untouched."""
@@ -311,17 +311,17 @@ class Replay:
                     column[rows % self.capacity] = piece[name].to(column.device)
                 filled = max(filled, start + len(rows))
         if filled < count:
-            raise UserError(
-                f"{folder} lacks the replay from row {filled}. Restore it, or delete the run to start again."
-            )
+            raise UserError(f"{folder} lacks the replay from row {filled}. Restore it, or start the run anew.")
 
 
 def memory_limit() -> float:
     """Bytes: the machine's memory, or the container's or the Slurm job's limit if that is lower."""
-    limits = [float(os.environ.get("SLURM_MEM_PER_NODE", 0)) * 2**20 or math.inf]
+    slurm = {name: float(os.getenv(f"SLURM_{name}", 0)) for name in ("MEM_PER_NODE", "MEM_PER_CPU", "CPUS_ON_NODE")}
+    limits = [2**20 * (slurm["MEM_PER_NODE"] or slurm["MEM_PER_CPU"] * slurm["CPUS_ON_NODE"]) or math.inf]
     with contextlib.suppress(AttributeError, OSError, ValueError):  # not every system tells
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+        for file in Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+            limits += [int(file.read_text())] if file.exists() else []
     return min(limits)
 
 
@@ -365,8 +365,8 @@ def parse_args(argv: list[str] | None = None) -> Args:
     args.env, args.preset, args.device = task.name, preset, device
     for name, value in asdict(args).items():
         top, zero = 1 if name in AT_MOST_ONE else 2**31, name in MAY_BE_ZERO
-        if value == ():
-            raise UserError(f"--{name.replace('_', '-')} needs at least one value.")
+        if value in ((), ""):
+            raise UserError(f"--{name.replace('_', '-')} is empty. Give it a value, or leave it out.")
         if type(value) in (int, float) and not (0 < value <= top or (zero and value == 0)):
             wanted = f"{'0 or more' if zero else 'above 0'}, and at most {top}"
             raise UserError(f"--{name.replace('_', '-')} cannot be {value}. Give a number that is {wanted}.")
@@ -407,10 +407,10 @@ def read_file(path: Path) -> dict[str, Any]:
             extra = {"fovea.json": ""}
             program = torch.export.load(path, extra_files=extra)
             content = {**json.loads(extra["fovea.json"]), "program": program}
+        elif path.suffix == ".pt":
+            content = torch.load(path, "cpu", weights_only=True)
         else:
-            content = (
-                torch.load(path, "cpu", weights_only=True) if path.suffix == ".pt" else json.loads(path.read_text())
-            )
+            content = json.loads(path.read_text())
         newer = content["format"] > FORMAT
     except Exception as error:  # each reader has its own ways to fail
         raise UserError(f"{path} is missing, damaged or not from fovea. Restore it, or train it anew.") from error
@@ -452,6 +452,8 @@ class Run:
             if changed := ", ".join(sorted(name for name in old | settings if old.get(name) != settings.get(name))):
                 raise UserError(f"{self.dir} holds a run with another {changed}. Choose another --run-dir.")
             self.load()
+        else:
+            shutil.rmtree(self.dir / "replay", ignore_errors=True)  # of an attempt that left no checkpoint
         write_file(self.dir / "config.json", config)
         self.writer = SummaryWriter(self.dir, purge_step=self.step + 1)  # hides what was logged after the checkpoint
         print(f"{ALGO} on {args.env}: preset {args.preset}, {args.device}, from step {self.step}, in {self.dir}")
@@ -499,9 +501,7 @@ class Run:
     def check_finite(self, values: dict[str, Any]) -> None:
         for name, value in values.items():
             if not torch.as_tensor(value).isfinite().all():
-                raise UserError(
-                    f"{name} is NaN or infinite at step {self.step}; the last checkpoint stands. Lower --lr."
-                )
+                raise UserError(f"{name} is NaN at step {self.step}; the last checkpoint stands. Lower --lr.")
 
     def save(self) -> None:
         self.check_finite(self.parts["networks"].state_dict())
@@ -540,13 +540,7 @@ class Run:
         write_file(self.dir / name, file.getvalue())
 
     def summary(self) -> dict[str, Any]:
-        about = {
-            "format": FORMAT,
-            **self.inputs,
-            "env": self.args.env,
-            "seed": self.args.seed,
-            "preset": self.args.preset,
-        }
+        about = {"format": FORMAT, **self.inputs, **{key: getattr(self.args, key) for key in ("env", "seed", "preset")}}
         versions = {name: importlib.metadata.version(name) for name in LIBRARIES}
         return {**about, "steps": self.step, **self.counts(), "seconds": round(self.seconds, 1), "versions": versions}
 
@@ -599,18 +593,13 @@ class Episode:
         return float(reward), terminated
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "seed": self.seed,
-            "number": self.number,
-            "actions": [] if self.over else self.actions,
-            "over": self.over,
-        }
+        return {"seed": self.seed, "number": self.number, "actions": None if self.over else self.actions}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.begin(state["seed"])
-        for action in state["actions"]:
+        for action in state["actions"] or ():
             self.step(np.array(action, np.float32))
-        self.number, self.over = state["number"], state["over"]
+        self.number, self.over = state["number"], state["actions"] is None
 
 
 @torch.no_grad()
@@ -665,8 +654,9 @@ def main(args: Args) -> None:
             run.log_return("episodic_return", episode.total)
 
         if step >= args.start_steps and step % args.update_every == 0:
-            for optimizer in expert.optimizers.values() if args.lr_decay else ():
-                cosine_decay(optimizer, args.lr, step / args.total_steps)
+            if (left := args.total_steps - step) < args.decay_steps:
+                for optimizer in expert.optimizers.values():
+                    cosine_decay(optimizer, args.lr, 1 - left / args.decay_steps)
             batch = n_step_batch(replay, args.batch_size, args.n_step, args.gamma)
             run.log_update(expert.update(batch, noise_std(step, args)))
 

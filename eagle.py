@@ -85,7 +85,6 @@ class Args:
     overlay_drift: int = 0  # not in the paper: the overlay moves up to this many pixels a frame
     robot_jitter: float = 0.0  # not in the paper: deviation of a random gain on each colour inside the mask
     mask_steps: int = 0  # not in the paper: the mask stops learning after this many steps; 0 for never
-    store_masks: bool = False  # not in the paper: a frame's mask is computed once, when the frame is stored
     episode_steps: int = 1000  # not in the paper: training episodes are cut after this many steps
     fast_render: bool = False  # not in the paper: coarser shapes and shadows, except in the final evaluation
 
@@ -99,11 +98,11 @@ class Args:
 
 # Every row whose pattern matches "preset task" applies, from the top down.
 PRESETS: dict[str, dict[str, Any]] = {
-    "quick *": dict(total_steps=8000, start_steps=32, update_every=1, batch_size=32, lr=1e-3, feature_dim=256,
+    "quick *": dict(total_steps=8000, start_steps=64, update_every=1, batch_size=32, lr=1e-3, feature_dim=256,
                     hidden_dim=256, mask_lr=2e-3, mask_batch_size=8, mask_channels=16, small_encoder=True,
                     split_frames=True, lr_decay=True, alpha_spread=0.6, overlay_drift=2, robot_jitter=0.1,
-                    mask_steps=1500, store_masks=True, episode_steps=125, fast_render=True, checkpoint_every=1000,
-                    eval_every=4000, eval_short_episodes=1, eval_modes=("train", "video_hard"), eval_episodes=20),
+                    mask_steps=1200, episode_steps=125, fast_render=True, checkpoint_every=1000, eval_every=4000,
+                    eval_short_episodes=1, eval_modes=("train", "video_hard"), eval_episodes=20),
     "quick cartpole_*": dict(action_repeat=4),
     "smoke *": dict(total_steps=30, action_repeat=100, start_steps=8, batch_size=4, hidden_dim=32, mask_channels=8,
                     small_encoder=True, fast_render=True, checkpoint_every=12, eval_every=20, eval_short_episodes=1,
@@ -325,8 +324,8 @@ class Eagle(nn.Module):
         args, obs = self.args, to_unit(shift(batch["obs"], batch["offsets"]))
         if not args.mask:
             mask = torch.zeros_like(obs[:, ::3])
-        elif args.store_masks:
-            mask = shift(upsample(to_unit(batch["mask"])), batch["offsets"])
+        elif "mask" in batch:
+            mask = shift(upsample(batch["mask"]), batch["offsets"])
         else:
             mask = upsample(self.mask_model(obs))
         if args.aug == "none":
@@ -351,8 +350,7 @@ def to_device(network: nn.Module, device: str) -> None:
 
 
 def adam(network: nn.Module, lr: float, beta1: float = 0.9) -> torch.optim.Adam:
-    fused = not next(network.parameters()).is_meta
-    return torch.optim.Adam(network.parameters(), lr, betas=(beta1, 0.999), fused=fused)
+    return torch.optim.Adam(network.parameters(), lr, betas=(beta1, 0.999), fused=True)
 
 
 def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
@@ -415,9 +413,9 @@ class Replay:
             rows = torch.cat([rows, drawn[whole & (self.age(drawn + 1) > 0)]])
         return rows[:batch_size]
 
-    def stack(self, name: str, rows: Tensor, frame_stack: int) -> Tensor:
-        """(B, frame_stack, ...), oldest first. An episode's first frame stands in for those before it."""
-        return self.get(name, rows[:, None] - torch.arange(frame_stack).flip(0).minimum(self.age(rows)[:, None]))
+    def stacks(self, rows: Tensor, frame_stack: int) -> Tensor:
+        """The rows of each observation's frames, oldest first. An episode's first stands in for those before it."""
+        return rows[:, None] - torch.arange(frame_stack).flip(0).minimum(self.age(rows)[:, None])
 
     def save(self, folder: Path) -> int:
         """Writes the rows added since the last save, to new files: those of the last checkpoint stay untouched."""
@@ -447,36 +445,45 @@ class Replay:
                     column[rows % self.capacity] = piece[name].to(column.device)
                 filled = max(filled, start + len(rows))
         if filled < count:
-            raise UserError(
-                f"{folder} lacks the replay from row {filled}. Restore it, or delete the run to start again."
-            )
+            raise UserError(f"{folder} lacks the replay from row {filled}. Restore it, or start the run anew.")
 
 
 def memory_limit() -> float:
     """Bytes: the machine's memory, or the container's or the Slurm job's limit if that is lower."""
-    limits = [float(os.environ.get("SLURM_MEM_PER_NODE", 0)) * 2**20 or math.inf]
+    slurm = {name: float(os.getenv(f"SLURM_{name}", 0)) for name in ("MEM_PER_NODE", "MEM_PER_CPU", "CPUS_ON_NODE")}
+    limits = [2**20 * (slurm["MEM_PER_NODE"] or slurm["MEM_PER_CPU"] * slurm["CPUS_ON_NODE"]) or math.inf]
     with contextlib.suppress(AttributeError, OSError, ValueError):  # not every system tells
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+        for file in Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+            limits += [int(file.read_text())] if file.exists() else []
     return min(limits)
 
 
-def labelled_row(obs: dict[str, np.ndarray], label: np.ndarray, agent: Eagle) -> dict[str, Any]:
-    frame, args = torch.from_numpy(obs["pixels"][-3:]), agent.args
-    if not (args.mask and args.store_masks):
-        return {"frame": frame, "label": label}
-    mask = agent.mask_model(to_unit(frame[None].to(args.device)))[0, 0]
-    return {"frame": frame, "label": label, "mask": (255 * mask).round().byte()}
+class MaskCache:
+    """Once the mask has stopped learning, a frame's mask is computed when it is first drawn, and kept."""
+
+    def __init__(self, model: MaskModel, replay: Replay) -> None:
+        frames, self.model, self.replay = replay.columns["frame"], model, replay
+        self.masks = frames.new_empty(replay.capacity, frames.shape[2] // 2, frames.shape[3] // 2)
+        self.rows = torch.full((replay.capacity,), -1, dtype=torch.int32)  # whose mask each place holds
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        places = rows % len(self.rows)
+        for row in rows[self.rows[places] != rows].unique():  # one at a time, so that a resumed run gets the same bits
+            mask = self.model(to_unit(self.replay.get("frame", row[None])))[0, 0]
+            self.masks[row % len(self.rows)], self.rows[row % len(self.rows)] = (255 * mask).round(), row
+        return to_unit(self.masks[places].to(self.replay.device))
 
 
-def labelled_batch(replay: Replay, batch_size: int, frame_stack: int) -> dict[str, Tensor]:
+def labelled_batch(replay: Replay, batch_size: int, frame_stack: int, cache: MaskCache | None) -> dict[str, Tensor]:
     rows = replay.sample(batch_size, frame_stack)
-    batch = {"mask": replay.stack("mask", rows, frame_stack)} if "mask" in replay.columns else {}
-    return batch | {
-        "obs": replay.stack("frame", rows, frame_stack).flatten(1, 2),
+    stacks = replay.stacks(rows, frame_stack)
+    return {
+        "obs": replay.get("frame", stacks).flatten(1, 2),
         "next_frame": replay.get("frame", rows + 1),
         "label": replay.get("label", rows),
         "offsets": random_offsets(batch_size, replay.device),
+        **({"mask": cache(stacks)} if cache else {}),
     }
 
 
@@ -504,8 +511,8 @@ def parse_args(argv: list[str] | None = None) -> Args:
     args.env, args.preset, args.device = task.name, preset, device
     for name, value in asdict(args).items():
         top, zero = 1 if name in AT_MOST_ONE else 2**31, name in MAY_BE_ZERO
-        if value == ():
-            raise UserError(f"--{name.replace('_', '-')} needs at least one value.")
+        if value in ((), ""):
+            raise UserError(f"--{name.replace('_', '-')} is empty. Give it a value, or leave it out.")
         if type(value) in (int, float) and not (0 < value <= top or (zero and value == 0)):
             wanted = f"{'0 or more' if zero else 'above 0'}, and at most {top}"
             raise UserError(f"--{name.replace('_', '-')} cannot be {value}. Give a number that is {wanted}.")
@@ -546,10 +553,10 @@ def read_file(path: Path) -> dict[str, Any]:
             extra = {"fovea.json": ""}
             program = torch.export.load(path, extra_files=extra)
             content = {**json.loads(extra["fovea.json"]), "program": program}
+        elif path.suffix == ".pt":
+            content = torch.load(path, "cpu", weights_only=True)
         else:
-            content = (
-                torch.load(path, "cpu", weights_only=True) if path.suffix == ".pt" else json.loads(path.read_text())
-            )
+            content = json.loads(path.read_text())
         newer = content["format"] > FORMAT
     except Exception as error:  # each reader has its own ways to fail
         raise UserError(f"{path} is missing, damaged or not from fovea. Restore it, or train it anew.") from error
@@ -591,6 +598,8 @@ class Run:
             if changed := ", ".join(sorted(name for name in old | settings if old.get(name) != settings.get(name))):
                 raise UserError(f"{self.dir} holds a run with another {changed}. Choose another --run-dir.")
             self.load()
+        else:
+            shutil.rmtree(self.dir / "replay", ignore_errors=True)  # of an attempt that left no checkpoint
         write_file(self.dir / "config.json", config)
         self.writer = SummaryWriter(self.dir, purge_step=self.step + 1)  # hides what was logged after the checkpoint
         print(f"{ALGO} on {args.env}: preset {args.preset}, {args.device}, from step {self.step}, in {self.dir}")
@@ -638,9 +647,7 @@ class Run:
     def check_finite(self, values: dict[str, Any]) -> None:
         for name, value in values.items():
             if not torch.as_tensor(value).isfinite().all():
-                raise UserError(
-                    f"{name} is NaN or infinite at step {self.step}; the last checkpoint stands. Lower --lr."
-                )
+                raise UserError(f"{name} is NaN at step {self.step}; the last checkpoint stands. Lower --lr.")
 
     def save(self) -> None:
         self.check_finite(self.parts["networks"].state_dict())
@@ -679,13 +686,7 @@ class Run:
         write_file(self.dir / name, file.getvalue())
 
     def summary(self) -> dict[str, Any]:
-        about = {
-            "format": FORMAT,
-            **self.inputs,
-            "env": self.args.env,
-            "seed": self.args.seed,
-            "preset": self.args.preset,
-        }
+        about = {"format": FORMAT, **self.inputs, **{key: getattr(self.args, key) for key in ("env", "seed", "preset")}}
         versions = {name: importlib.metadata.version(name) for name in LIBRARIES}
         return {**about, "steps": self.step, **self.counts(), "seconds": round(self.seconds, 1), "versions": versions}
 
@@ -738,18 +739,13 @@ class Episode:
         return float(reward), terminated
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "seed": self.seed,
-            "number": self.number,
-            "actions": [] if self.over else self.actions,
-            "over": self.over,
-        }
+        return {"seed": self.seed, "number": self.number, "actions": None if self.over else self.actions}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.begin(state["seed"])
-        for action in state["actions"]:
+        for action in state["actions"] or ():
             self.step(np.array(action, np.float32))
-        self.number, self.over = state["number"], state["over"]
+        self.number, self.over = state["number"], state["actions"] is None
 
 
 @torch.no_grad()
@@ -780,8 +776,9 @@ def training_env(args: Args) -> gym.Env:
     """Also opens each test mode, so that missing data is found before training and not after."""
     if args.video_dir is not None and not any(mode.startswith("video") for mode in args.eval_modes):
         raise UserError("--video-dir is for the video modes. Add video_easy or video_hard to --eval-modes.")
-    for mode in set(args.eval_modes) - {"train"}:
-        pixel_env(args, mode, fast=True).close()
+    for mode in (mode for mode in args.eval_modes if mode != "train"):
+        with pixel_env(args, mode, fast=True) as env:
+            print(f"{mode} data: {envs.data_label(env)}")
     return pixel_env(args, "train", args.fast_render)
 
 
@@ -814,58 +811,66 @@ def short_evaluation(run: Run, policy: nn.Module) -> None:
         run.log_return(f"eval_{mode}", np.mean(returns))
 
 
-def final_evaluation(run: Run, policy: nn.Module, example: np.ndarray, overlays: envs.Overlays, **notes: Any) -> None:
+def final_evaluation(run: Run, policy: nn.Module, pixels: Any, overlays: envs.Overlays | None, **notes: Any) -> None:
     args, notes["renderer"] = run.args, envs.renderer()
-    if overlays.skipped:
+    if overlays and overlays.skipped:
         print(f"Skipped {len(overlays.skipped)} unreadable overlay pictures, {min(overlays.skipped)} for one.")
-    run.export("policy.pt2", policy, example, input="pixels", action_repeat=args.action_repeat)
+    run.export("policy.pt2", policy, pixels, input="pixels", action_repeat=args.action_repeat)
     policy = move_to_device_pass(read_file(run.dir / "policy.pt2")["program"], args.device).module()  # score that file
     report(run, lambda mode: evaluate(policy, args, mode, args.eval_episodes, run.dir / f"{mode}.mp4"), **notes)
 
 
+def overlay_pool(overlays: envs.Overlays | None, run: Run) -> Tensor:
+    """The pictures to overlay, which are replaced after every 16,000 samples."""
+    index = run.updates * run.args.batch_size // 16_000
+    return on_device(overlays, index, run.args.device) if overlays else torch.empty(0)
+
+
 @functools.lru_cache(1)
-def overlay_pool(overlays: envs.Overlays, index: int, device: str) -> Tensor:
+def on_device(overlays: envs.Overlays, index: int, device: str) -> Tensor:
     return torch.from_numpy(overlays.pool(index)).to(device)
 
 
 def draw_panel(run: Run, *views: Tensor) -> None:
     """Now and then, a row for each view, images or masks: the newest frame of a batch's first eight samples."""
     if run.updates % max(run.args.total_steps // 20, 1) == 0 and run.step > run.logged:
-        rows = [
-            view[:8, -3:] if view.shape == views[0].shape else view[:8, -1:].expand(-1, 3, -1, -1) for view in views
-        ]
+        rows = [v[:8, -3:] if v.shape == views[0].shape else v[:8, -1:].expand(-1, 3, -1, -1) for v in views]
         panel = (255 * torch.cat([torch.cat(list(row), dim=2) for row in rows], dim=1)).byte().cpu()
         run.writer.add_image("panel", panel, run.step)
         cv2.imwrite(str(run.dir / "panel.png"), panel.flip(0).permute(1, 2, 0).numpy())
 
 
-def produce(script: str, product: str, flags: dict[str, Any], device: str) -> Path:
-    """A file that another script makes: from the cache under runs/, or made now. Parallel runs wait for the first."""
-    folder = Path("runs", script, "_".join(f"{name}-{value}" for name, value in flags.items()))
+def produce(run: Run, script: str, product: str, flags: dict[str, Any]) -> Path:
+    """A file that another script makes, from the cache under runs/ or made now. The run keeps a copy to resume with."""
+    folder, kept = Path("runs", script, "_".join(f"{k}-{v}" for k, v in flags.items())), run.dir / f"{script}.pt2"
+    if run.step > 0:
+        return kept
     folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / ".cache.lock"):
-        with FileLock(folder / ".lock"):  # a process that outlived its killed parent may still be at work
+    with FileLock(folder / ".cache.lock"):  # parallel runs wait here for the first
+        with FileLock(folder / ".lock"):  # and here for a child that outlived its killed parent
             made = (folder / product).exists()
         if not made:
             if (spec := importlib.util.find_spec(script)) is None:
                 raise UserError(f"Cannot find {script}.py. Install fovea-rl, or copy that file next to this one.")
-            options = [f"--{name}={value}" for name, value in {**flags, "device": device, "run-dir": folder}.items()]
+            options = [f"--{k}={v}" for k, v in {**flags, "device": run.args.device, "run-dir": folder}.items()]
             child = subprocess.Popen([sys.executable, str(spec.origin), *options])
             with on_stop_signals(child.terminate):  # it saves and exits, and so do we
-                if child.wait():
-                    sys.exit(child.returncode)
-    return folder / product
+                if status := child.wait():
+                    sys.exit(status if status > 0 else f"error: {script}.py was killed. Run this again to continue.")
+    read_file(folder / product)  # if it is damaged, name the original
+    write_file(kept, (folder / product).read_bytes())
+    return kept
 
 
-def stored_program(given: str, name: str) -> Path:
-    path = Path(given).expanduser()
-    if not (path := path / name if path.is_dir() else path).is_file() or path.suffix != ".pt2":
+def stored_program(given: str | None, name: str) -> Path | None:
+    path = given and Path(given).expanduser()
+    if path and not ((path := path / name if path.is_dir() else path).is_file() and path.suffix == ".pt2"):
         raise UserError(f"There is no exported network at {path}. Give a finished run's folder, or its {name}.")
-    return path
+    return path or None
 
 
 def file_hash(path: Path | None) -> str | None:
-    return path and hashlib.sha1(path.read_bytes()).hexdigest()
+    return hashlib.sha1(path.read_bytes()).hexdigest() if path else None
 
 
 def load_expert(path: Path, args: Args) -> nn.Module:
@@ -905,50 +910,46 @@ def score_mask(agent: Eagle) -> dict[str, float]:
 def main(args: Args) -> None:
     args = check_learner(args)
     prepare_torch(args.seed)
-    given = None if args.expert is None else stored_program(args.expert, "policy.pt2")
+    given = stored_program(args.expert, "policy.pt2")
     expert = load_expert(given, args) if given else None
     env = training_env(args)
-    obs, no_action = env.reset()[0], np.zeros_like(env.action_space.sample())
-    size = obs["pixels"].shape[-1]
-    overlays = envs.Overlays(args.overlay_dir, size, args.seed)
-    agent, episode = Eagle(size, len(no_action), args), Episode(env, args.episode_steps)
-    replay = Replay(args, **labelled_row(obs, no_action, agent))
-    inputs = {"overlay": overlays.label if args.aug == "overlay" else None, "expert_sha1": file_hash(given)}
+    pixels, no_action = env.reset()[0]["pixels"], np.zeros_like(env.action_space.sample())
+    overlays = envs.Overlays(args.overlay_dir, pixels.shape[-1], args.seed) if args.aug == "overlay" else None
+    agent, episode = Eagle(pixels.shape[-1], len(no_action), args), Episode(env, args.episode_steps)
+    replay = Replay(args, frame=pixels[-3:], label=no_action)
+    cache = MaskCache(agent.mask_model, replay) if args.mask and args.mask_steps else None
+    inputs = {"overlay": overlays and overlays.label, "expert_sha1": file_hash(given)}
     run = Run(args, {"networks": agent, **agent.optimizers, "episode": episode}, replay, **inputs)
-    if expert is None and run.step < args.total_steps:
-        flags = {"env": args.env, "preset": args.preset, "action-repeat": args.action_repeat, "seed": args.seed}
-        expert = load_expert(produce("drqv2_expert", "policy.pt2", flags, args.device), args)
+    flags = {"env": args.env, "preset": args.preset, "action-repeat": args.action_repeat, "seed": args.seed}
+    teacher = expert or load_expert(produce(run, "drqv2_expert", "policy.pt2", flags), args)
 
-    def store() -> None:
-        assert expert is not None
-        replay.add(episode.age, **labelled_row(episode.obs, act(expert, episode.obs["state"], args.device), agent))
+    def label() -> np.ndarray:
+        return act(teacher, episode.obs["state"], args.device)
 
     for step in run.steps():
         if episode.over:
             episode.begin(int(torch.randint(2**31, ())))
-            store()
-        if student_turn := episode.number % 2 == 0:
-            episode.step(act(agent.student, episode.obs["pixels"], args.device))
-        else:
-            episode.step(replay.get("label", torch.tensor([replay.count - 1]))[0].cpu().numpy())
-        store()
+            replay.add(0, frame=episode.obs["pixels"][-3:], label=label())
+        student_turn = episode.number % 2 == 0
+        episode.step(act(agent.student, episode.obs["pixels"], args.device) if student_turn else label())
+        replay.add(episode.age, frame=episode.obs["pixels"][-3:], label=label())
         if episode.over:
             run.log_return("episodic_return" if student_turn else "expert_return", episode.total)
 
         if step >= args.start_steps and step % args.update_every == 0:
-            batch = labelled_batch(replay, args.batch_size, args.frame_stack)
-            metrics = agent.update_mask(batch) if args.mask and step <= (args.mask_steps or step) else {}
-            pool = overlay_pool(overlays, run.updates // 500, args.device)
-            clean, mask, augmented = agent.augment(batch, pool, step / args.total_steps)
+            settled, progress = 0 < args.mask_steps < step, step / args.total_steps
+            batch = labelled_batch(replay, args.batch_size, args.frame_stack, cache if settled else None)
+            metrics = agent.update_mask(batch) if args.mask and not settled else {}
+            clean, mask, augmented = agent.augment(batch, overlay_pool(overlays, run), progress)
             draw_panel(run, clean, mask, augmented)
-            run.log_update(metrics | agent.update_student(augmented, batch["label"], step / args.total_steps))
+            run.log_update(metrics | agent.update_student(augmented, batch["label"], progress))
 
         if args.eval_every and step % args.eval_every == 0:
             short_evaluation(run, agent.student)
 
     env.close()
     notes = {"mask": score_mask(agent)} if args.mask and "mask" not in run.results else {}
-    final_evaluation(run, agent.student, obs["pixels"], overlays, **notes)
+    final_evaluation(run, agent.student, pixels, overlays, **notes)
 
 
 if __name__ == "__main__":

@@ -180,8 +180,7 @@ def to_device(network: nn.Module, device: str) -> None:
 
 
 def adam(network: nn.Module, lr: float, beta1: float = 0.9) -> torch.optim.Adam:
-    fused = not next(network.parameters()).is_meta
-    return torch.optim.Adam(network.parameters(), lr, betas=(beta1, 0.999), fused=fused)
+    return torch.optim.Adam(network.parameters(), lr, betas=(beta1, 0.999), fused=True)
 
 
 def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
@@ -199,11 +198,11 @@ def cosine_decay(optimizer: torch.optim.Optimizer, lr: float, progress: float) -
 
 
 def draw_frames(task: str, count: int, seed: int) -> tuple[Tensor, Tensor]:
-    """Frames under random actions, ten to an episode, and the simulator's segmentation of each."""
+    """Frames under random actions, twenty to an episode, and the simulator's segmentation of each."""
     frames, truths = [], []
-    with envs.make_env(task, seed=seed, action_repeat=10, frame_stack=1) as env:
+    with envs.make_env(task, seed=seed, action_repeat=25, frame_stack=1) as env:
         for index in range(count):
-            obs = env.step(env.action_space.sample())[0] if index % 10 else env.reset()[0]
+            obs = env.step(env.action_space.sample())[0] if index % 20 else env.reset()[0]
             frames.append(obs["pixels"])
             truths.append(env.get_wrapper_attr("segment")())
     return torch.from_numpy(np.stack(frames)), torch.from_numpy(np.stack(truths))
@@ -256,8 +255,8 @@ def parse_args(argv: list[str] | None = None) -> Args:
     args.env, args.preset, args.device = task.name, preset, device
     for name, value in asdict(args).items():
         top, zero = 1 if name in AT_MOST_ONE else 2**31, name in MAY_BE_ZERO
-        if value == ():
-            raise UserError(f"--{name.replace('_', '-')} needs at least one value.")
+        if value in ((), ""):
+            raise UserError(f"--{name.replace('_', '-')} is empty. Give it a value, or leave it out.")
         if type(value) in (int, float) and not (0 < value <= top or (zero and value == 0)):
             wanted = f"{'0 or more' if zero else 'above 0'}, and at most {top}"
             raise UserError(f"--{name.replace('_', '-')} cannot be {value}. Give a number that is {wanted}.")
@@ -298,10 +297,10 @@ def read_file(path: Path) -> dict[str, Any]:
             extra = {"fovea.json": ""}
             program = torch.export.load(path, extra_files=extra)
             content = {**json.loads(extra["fovea.json"]), "program": program}
+        elif path.suffix == ".pt":
+            content = torch.load(path, "cpu", weights_only=True)
         else:
-            content = (
-                torch.load(path, "cpu", weights_only=True) if path.suffix == ".pt" else json.loads(path.read_text())
-            )
+            content = json.loads(path.read_text())
         newer = content["format"] > FORMAT
     except Exception as error:  # each reader has its own ways to fail
         raise UserError(f"{path} is missing, damaged or not from fovea. Restore it, or train it anew.") from error
@@ -343,6 +342,8 @@ class Run:
             if changed := ", ".join(sorted(name for name in old | settings if old.get(name) != settings.get(name))):
                 raise UserError(f"{self.dir} holds a run with another {changed}. Choose another --run-dir.")
             self.load()
+        else:
+            shutil.rmtree(self.dir / "replay", ignore_errors=True)  # of an attempt that left no checkpoint
         write_file(self.dir / "config.json", config)
         self.writer = SummaryWriter(self.dir, purge_step=self.step + 1)  # hides what was logged after the checkpoint
         print(f"{ALGO} on {args.env}: preset {args.preset}, {args.device}, from step {self.step}, in {self.dir}")
@@ -390,9 +391,7 @@ class Run:
     def check_finite(self, values: dict[str, Any]) -> None:
         for name, value in values.items():
             if not torch.as_tensor(value).isfinite().all():
-                raise UserError(
-                    f"{name} is NaN or infinite at step {self.step}; the last checkpoint stands. Lower --lr."
-                )
+                raise UserError(f"{name} is NaN at step {self.step}; the last checkpoint stands. Lower --lr.")
 
     def save(self) -> None:
         self.check_finite(self.parts["networks"].state_dict())
@@ -431,13 +430,7 @@ class Run:
         write_file(self.dir / name, file.getvalue())
 
     def summary(self) -> dict[str, Any]:
-        about = {
-            "format": FORMAT,
-            **self.inputs,
-            "env": self.args.env,
-            "seed": self.args.seed,
-            "preset": self.args.preset,
-        }
+        about = {"format": FORMAT, **self.inputs, **{key: getattr(self.args, key) for key in ("env", "seed", "preset")}}
         versions = {name: importlib.metadata.version(name) for name in LIBRARIES}
         return {**about, "steps": self.step, **self.counts(), "seconds": round(self.seconds, 1), "versions": versions}
 

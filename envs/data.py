@@ -66,7 +66,8 @@ def color_table(mode: str) -> ColorTable:
     import torch  # the tables are torch files; only their NumPy arrays are allowed in
 
     rebuild = np.empty(0).__reduce__()[0]
-    arrays: list = [(rebuild, "numpy.core.multiarray._reconstruct"), np.ndarray, np.dtype, np.dtypes.Float64DType]
+    arrays: list = [rebuild, (rebuild, "numpy.core.multiarray._reconstruct"), np.ndarray, np.dtype]
+    arrays.append(np.dtypes.Float64DType)
     try:
         with torch.serialization.safe_globals(arrays):
             return ColorTable(torch.load(folder / f"{mode}.pt", weights_only=True), "official")

@@ -94,12 +94,25 @@ def test_source_and_target_share_a_shift(monkeypatch):
     assert torch.equal(source, target) and torch.equal(source[1, :, :80, 4:], data["obs"][1, -3:, 4:, :80] / 255)
 
 
-def test_a_stored_mask_moves_with_its_frame():
+def test_a_cached_mask_moves_with_its_frame():
     data = batch()
-    data["obs"], data["mask"] = torch.zeros_like(data["obs"]), torch.zeros(4, 3, 42, 42, dtype=torch.uint8)
-    data["obs"][..., 20:40, 30:50], data["mask"][..., 10:20, 15:25] = 255, 255
-    obs, mask, _ = agent(store_masks=True).augment(data, data["next_frame"], progress=0)
+    data["obs"], data["mask"] = torch.zeros_like(data["obs"]), torch.zeros(4, 3, 42, 42)
+    data["obs"][..., 20:40, 30:50], data["mask"][..., 10:20, 15:25] = 255, 1
+    obs, mask, _ = agent().augment(data, data["next_frame"], progress=0)
     assert torch.equal(obs[:, ::3] > 0.5, mask > 0.5)
+
+
+def test_the_cache_gives_the_models_masks_as_the_ring_turns():
+    model, frames = agent().mask_model, torch.randint(256, (50, 3, 84, 84), dtype=torch.uint8)
+    nn.init.constant_(model.attention.norm.weight, 30)
+    replay = eagle.Replay(Args(device="cpu", buffer_size=20), frame=frames[0], label=0.0)
+    cache = eagle.MaskCache(model, replay)
+    for age, frame in enumerate(frames):
+        replay.add(age, frame=frame)
+        if age % 10 == 9:
+            data = eagle.labelled_batch(replay, 8, 3, cache)
+            assert torch.allclose(data["mask"], model(data["obs"] / 255), atol=0.003)
+    assert (data["mask"][:, 0] - data["mask"][:, 1]).abs().max() > 0.03
 
 
 @pytest.mark.parametrize(("progress", "alpha"), [(0, 0.4), (0.5, 0.65), (1, 0.9)])
@@ -137,7 +150,7 @@ def test_the_paper_preset_is_table_6_and_a_flag_wins():
     table = dict(lr=1e-4, mask_lr=1e-4, batch_size=256, mask_batch_size=256, frame_stack=3, update_every=2, lam=0.001)
     table |= dict(buffer_size=500_000, total_steps=500_000, beta=0.5, alpha_start=0.4, alpha_end=0.9, action_repeat=2)
     assert {name: getattr(args, name) for name in table} == table
-    departures = ("small_encoder split_frames lr_decay alpha_spread overlay_drift robot_jitter mask_steps store_masks",)
-    assert not any(getattr(args, name) for name in [*departures[0].split(), "fast_render"])
+    departures = "small_encoder split_frames lr_decay alpha_spread overlay_drift robot_jitter mask_steps fast_render"
+    assert not any(getattr(args, name) for name in departures.split())
     quick = eagle.parse_args(["--device", "cpu", "--batch-size", "256", "--no-split-frames"])
     assert (quick.preset, quick.batch_size, quick.split_frames, quick.small_encoder) == ("quick", 256, False, True)

@@ -40,7 +40,7 @@ def test_stacks_and_returns_match_a_naive_buffer(seed):
     rows = replay.sample(1500, stack)
     assert set(rows.tolist()) == usable
     for some in rows, rows + 1:
-        assert replay.stack("state", some, stack).tolist() == [stacks[row] for row in some.tolist()]
+        assert replay.get("state", replay.stacks(some, stack)).tolist() == [stacks[row] for row in some.tolist()]
 
     batch = drq.n_step_batch(replay, 60, n, gamma=0.5)
     for index, row in enumerate(batch["state"].tolist()):
@@ -89,10 +89,12 @@ def test_a_save_writes_only_new_rows_and_a_lost_file_is_noticed(tmp_path):
 def test_a_step_takes_at_most_23_kb():
     args = eagle.parse_args(["--preset", "quick", "--device", "cpu", "--buffer-size", "20"])
     pixels, action = np.zeros((9, 84, 84), np.uint8), np.zeros(6, np.float32)
-    rows = eagle.labelled_row({"pixels": pixels}, action, eagle.Eagle(84, 6, args))
-    masked = dict(frame=pixels[:3], mask=dda.packed_mask(lambda f: f[:, 0] > 0, pixels[:3], "cpu"), action=action)
-    for replay in eagle.Replay(args, **rows), dda.Replay(args, **masked):
-        assert 84 * 84 * 3 < sum(column.nbytes for column in replay.columns.values()) / 20 <= 23_000
+    plain = eagle.Replay(args, frame=pixels[:3], label=action)
+    cache = eagle.MaskCache(None, plain)
+    mask = dda.packed_mask(lambda frames: frames[:, 0] > 0, pixels[:3], "cpu")
+    masked = dda.Replay(args, frame=pixels[:3], mask=mask, action=action)
+    for tensors in [*plain.columns.values(), cache.masks, cache.rows], masked.columns.values():
+        assert 84 * 84 * 3 < sum(tensor.nbytes for tensor in tensors) / 20 <= 23_000
 
 
 def test_a_replay_that_cannot_fit_is_refused(monkeypatch):

@@ -119,7 +119,7 @@ def test_a_full_disk_loses_only_the_latest_steps(unbroken):
 
 @pytest.mark.parametrize("script", [eagle, svea, dda, d3a, segnet_pretrain], ids=lambda script: script.ALGO)
 def test_each_script_resumes_bit_for_bit(script, expert_dir, segmenter_dir, monkeypatch):
-    departures = "--store-masks --split-frames --lr-decay --alpha-spread 0.5 --overlay-drift 2 --robot-jitter 0.1"
+    departures = "--mask-steps 18 --split-frames --lr-decay --alpha-spread 0.5 --overlay-drift 2 --robot-jitter 0.1"
     flags = {
         eagle: [*BRIEF, "--expert", expert_dir, *departures.split(), "--episode-steps", 7],
         svea: [*BRIEF, "--aug", "overlay"],
@@ -198,11 +198,10 @@ def test_stopping_eagle_stops_its_expert_and_parallel_runs_share_one():
     process.terminate()
     assert "Run the same command" in process.communicate()[1] and checkpoint(cache)["step"] < 5000
 
-    code = "import eagle; print(eagle.produce('drqv2_expert', 'policy.pt2', {'preset': 'smoke', 'env': 'cup_catch'}, 'cpu'))"
-    pair = [subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE, text=True) for _ in range(2)]
-    outputs = [process.communicate()[0] for process in pair]
-    assert sum("from step 0" in output for output in outputs) == 1
-    assert all(output.endswith("policy.pt2\n") for output in outputs)
+    commands = [command("eagle", *BRIEF, "--preset", "smoke", "--lam", lam) for lam in (0, 1)]
+    pair = [subprocess.Popen(words, stdout=subprocess.PIPE, text=True) for words in commands]
+    assert sum("drqv2_expert on" in process.communicate()[0] for process in pair) == 1
+    assert [process.returncode for process in pair] == [0, 0]
 
 
 def test_a_finished_run_is_only_evaluated_and_keeps_its_results(expert_dir):
@@ -293,7 +292,7 @@ def test_nan_stops_the_run_and_keeps_the_last_good_checkpoint(monkeypatch, poiso
         (eagle, "--run-dir cut.pt2/run", "Cannot write to"),
         (eagle, "--total-steps 1000000000 --buffer-size 1000000000", r"needs 21\d+\.\d GB"),
         (dda, "--segmenter {expert}/policy.pt2", "not a segmenter"),
-        (dda, "--augs", "at least one"),
+        (dda, "--augs", "is empty"),
         (d3a, "--stable-steps -5", "cannot be -5"),
         (svea, "--gamma 1.01", "at most 1"),
         (segnet_pretrain, "--tasks cheetah_rnu", "Did you mean cheetah_run"),

@@ -98,7 +98,7 @@ def test_both_observations_are_shifted_and_masks_move_with_frames():
     spots = [data[name].flatten(2).argmax(2) for name in ("obs", "next_obs")]
     assert all(len(spot.unique()) > 20 and (spot == spot[:, :1]).all() for spot in spots)
     assert (spots[0] != spots[1]).float().mean() > 0.9 and data["next_obs"].unique().tolist() == [0, 1]
-    assert torch.equal(dda.shifted_masks(replay, data, 3), data["obs"][:, ::3])
+    assert torch.equal(dda.shifted_masks(replay, data), data["obs"][:, ::3])
 
 
 def test_the_paper_networks_and_table_2():
