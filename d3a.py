@@ -866,8 +866,8 @@ def scores(played: list[Episode], env: gym.Env) -> dict[str, Any]:
 
 def pixel_env(args: Args, mode: str, fast: bool) -> gym.Env:
     """Its unseeded resets follow from seed + 42, so every evaluation plays the same episodes and clips."""
-    shape = {"action_repeat": args.action_repeat, "frame_stack": args.frame_stack}
-    return envs.make_env(args.env, mode, args.seed + 42, **shape, fast_render=fast, video_dir=args.video_dir)
+    shape = args.action_repeat, args.frame_stack
+    return envs.make_env(args.env, mode, args.seed + 42, *shape, fast_render=fast, video_dir=args.video_dir)
 
 
 def training_env(args: Args) -> gym.Env:

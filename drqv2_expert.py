@@ -81,8 +81,9 @@ PRESETS: dict[str, dict[str, Any]] = {
     "paper finger_turn_*": dict(noise_steps=500_000),
     "quick *": dict(total_steps=125_000, episode_steps=250, start_steps=1000, batch_size=128, lr=1e-3, gamma=0.97,
                     tau=0.02, noise_start=0.4, noise_end=0.15, noise_steps=20_000, hidden_dim=160, normalize=True,
-                    action_penalty=0.05, decay_steps=50_000, checkpoint_every=5000, eval_episodes=10),
-    "quick cartpole_*": dict(total_steps=20_000, action_repeat=4, noise_start=1.0, noise_steps=10_000, decay_steps=5000),
+                    action_penalty=0.05, decay_steps=50_000, checkpoint_every=5000, eval_episodes=20),
+    "quick cartpole_*": dict(total_steps=20_000, action_repeat=4, noise_start=1.0, noise_steps=10_000,
+                             decay_steps=5000),
     "smoke *": dict(total_steps=30, action_repeat=100, start_steps=10, batch_size=8, noise_steps=20, hidden_dim=32,
                     checkpoint_every=12, eval_every=20, eval_episodes=1),
 }  # fmt: skip
@@ -623,7 +624,8 @@ def scores(played: list[Episode], env: gym.Env) -> dict[str, Any]:
 def evaluate_states(actor: nn.Module, args: Args, episodes: int) -> dict[str, Any]:
     """Whole episodes without noise, the same ones each time."""
     with envs.make_env(args.env, "train", args.seed + 42, args.action_repeat, pixels=False) as env:
-        return scores([play(env, lambda obs: act(actor, obs["state"], args.device)) for _ in range(episodes)], env)
+        played = [play(env, lambda obs: act(actor, obs["state"], args.device)) for _ in range(episodes)]
+    return scores(played, env)
 
 
 # ------------------------------------------------------ Main ------------------------------------------------------

@@ -101,7 +101,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "quick *": dict(total_steps=8000, start_steps=64, update_every=1, batch_size=32, lr=1e-3, feature_dim=256,
                     hidden_dim=256, mask_lr=2e-3, mask_batch_size=8, mask_channels=16, small_encoder=True,
                     split_frames=True, lr_decay=True, alpha_spread=0.6, overlay_drift=2, robot_jitter=0.1,
-                    mask_steps=1200, episode_steps=125, fast_render=True, checkpoint_every=1000, eval_every=4000,
+                    mask_steps=1000, episode_steps=125, fast_render=True, checkpoint_every=1000, eval_every=4000,
                     eval_short_episodes=1, eval_modes=("train", "video_hard"), eval_episodes=20),
     "quick cartpole_*": dict(action_repeat=4),
     "smoke *": dict(total_steps=30, action_repeat=100, start_steps=8, batch_size=4, hidden_dim=32, mask_channels=8,
@@ -307,8 +307,8 @@ class Eagle(nn.Module):
         super().__init__()
         self.args = args
         self.student = Student(size, action_dim, args).apply(orthogonal_init)
-        self.mask_model = MaskModel(size, action_dim, args.mask_channels)
-        to_device(self, args.device)
+        self.mask_model = MaskModel(size, action_dim, args.mask_channels).to(args.device)
+        to_device(self.student, args.device)
         self.optimizers = {"student": adam(self.student, args.lr), "mask": adam(self.mask_model, args.mask_lr)}
 
     def update_mask(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -768,8 +768,8 @@ def scores(played: list[Episode], env: gym.Env) -> dict[str, Any]:
 
 def pixel_env(args: Args, mode: str, fast: bool) -> gym.Env:
     """Its unseeded resets follow from seed + 42, so every evaluation plays the same episodes and clips."""
-    shape = {"action_repeat": args.action_repeat, "frame_stack": args.frame_stack}
-    return envs.make_env(args.env, mode, args.seed + 42, **shape, fast_render=fast, video_dir=args.video_dir)
+    shape = args.action_repeat, args.frame_stack
+    return envs.make_env(args.env, mode, args.seed + 42, *shape, fast_render=fast, video_dir=args.video_dir)
 
 
 def training_env(args: Args) -> gym.Env:

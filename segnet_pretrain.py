@@ -135,7 +135,7 @@ class SegNet(nn.Module):
             x, indices = F.max_pool2d(group(x), 2, return_indices=True)
             poolings.append((indices, size))
         for group, (indices, size) in zip(self.decoder, reversed(poolings), strict=True):
-            x = group(F.max_unpool2d(x, indices, 2, output_size=size))
+            x = group(F.max_unpool2d(x, indices, (2, 2), output_size=size))
         return self.classifier(x)
 
     def forward(self, frames: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """Measures what eagle.py's replay costs: bytes a step, and the time to save and to resume.
 
-    python benchmark/replay_cost.py --sizes 50000 500000      # needs 11 GB of memory and as much disk
+python benchmark/replay_cost.py --sizes 50000 500000      # needs 11 GB of memory and as much disk
 """
 
 import resource

@@ -1,4 +1,4 @@
-"""Test data on disk (colour tables, clips, DAVIS), or generated stand-ins where a set is absent, each with its label."""
+"""Colour tables and clips from disk, or generated stand-ins where a set is absent, each with its label."""
 
 import os
 import pickle

@@ -126,7 +126,9 @@ class DriftingCamera:
         position = _to_cartesian(_to_spherical(self.position + velocity).clip(self.low, self.high))
         self.position, self.velocity = position, position - self.position
         rate = self.rng.normal(self.roll_rate, self.intensity * np.pi / 300)
-        roll = np.clip(self.roll + np.clip(rate, -self.max_roll_rate, self.max_roll_rate), -self.max_angle, self.max_angle)
+        roll = np.clip(
+            self.roll + np.clip(rate, -self.max_roll_rate, self.max_roll_rate), -self.max_angle, self.max_angle
+        )
         self.roll, self.roll_rate = roll, roll - self.roll
 
     def pose(self) -> tuple[np.ndarray, np.ndarray]:

@@ -58,7 +58,10 @@ class SuiteEnv(gym.Env):
         model = self.physics.model
         ids, kinds = np.moveaxis(self.physics.render(self.size, self.size, camera_id=0, segmentation=True), 2, 0)
         mask = np.zeros(ids.shape, bool)
-        for kind, bodies in (mujoco.mjtObj.mjOBJ_GEOM, model.geom_bodyid), (mujoco.mjtObj.mjOBJ_SITE, model.site_bodyid):
+        for kind, bodies in (
+            (mujoco.mjtObj.mjOBJ_GEOM, model.geom_bodyid),
+            (mujoco.mjtObj.mjOBJ_SITE, model.site_bodyid),
+        ):
             shown = kinds == int(kind)
             mask[shown] = model.body_weldid[bodies[ids[shown]]] != 0
         return mask

@@ -110,7 +110,9 @@ def fetch(url: str, path: Path, progress: bool = False) -> None:
             if status == 416:  # what we have is no prefix of the server's file
                 partial.unlink(missing_ok=True)
             if failures == len(RETRY_SECONDS) or (status < 500 and status not in (408, 416, 429)):
-                raise UserError(f"Could not fetch {url} ({error}). Run this again to continue, or give --url.") from error
+                raise UserError(
+                    f"Could not fetch {url} ({error}). Run this again to continue, or give --url."
+                ) from error
             time.sleep(RETRY_SECONDS[failures])
             failures = 0 if _size(partial) > have + 2**20 else failures + 1  # a long download may break many times
 

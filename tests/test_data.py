@@ -76,7 +76,9 @@ def test_test_backgrounds_cannot_be_overlaid(data):
         Overlays(str(data), 16, 0)
 
 
-@pytest.mark.parametrize("load", [lambda folder: Overlays(folder, 16, 0), lambda folder: video_clips("video_hard", folder)])
+@pytest.mark.parametrize(
+    "load", [lambda folder: Overlays(folder, 16, 0), lambda folder: video_clips("video_hard", folder)]
+)
 def test_a_wrong_folder_is_an_error_and_never_a_fallback(tmp_path, load):
     with pytest.raises(UserError, match="not a folder"):
         load("nowhere")
@@ -128,7 +130,9 @@ def test_generated_colours_have_the_benchmarks_spread():
     for mode, deviation in ("color_easy", 0.1), ("color_hard", 0.19):
         entries = color_table(mode).entries
         robot = np.array([entry["self_rgb"] for entry in entries])
-        assert np.allclose(robot.mean(0), (0.7, 0.5, 0.3), atol=0.06) and np.allclose(robot.std(0), deviation, atol=0.03)
+        assert np.allclose(robot.mean(0), (0.7, 0.5, 0.3), atol=0.06) and np.allclose(
+            robot.std(0), deviation, atol=0.03
+        )
         assert len(entries) == 100 and np.allclose(entries[0]["grid_rgb2"] - entries[0]["grid_rgb1"], 0.1)
 
 

@@ -66,7 +66,10 @@ def test_the_camera_keeps_to_its_bounds_and_its_aim(task):
         data, s = env.unwrapped.physics.data, 0.3
         origin = data.subtree_com[1] if task == "walker_walk" else np.zeros(3)
         default, axis = data.cam_xpos[0], -data.cam_xmat[0].reshape(3, 3)[:, 2]
-        radius, target = np.linalg.norm(default - origin), default + axis * np.linalg.norm(default - data.subtree_com[1])
+        radius, target = (
+            np.linalg.norm(default - origin),
+            default + axis * np.linalg.norm(default - data.subtree_com[1]),
+        )
         camera, positions = DriftingCamera(env.unwrapped, s, np.random.default_rng(0)), []
         for _ in range(300):
             camera.advance()

@@ -89,7 +89,13 @@ def test_a_missing_file_is_not_retried(server):
 
 @pytest.mark.parametrize(
     "archive",
-    [tar("../../../out"), tar("DAVIS/link", link="../.."), zipped("DAVIS/../../../../out"), zipped("other/a"), b"<html>"],
+    [
+        tar("../../../out"),
+        tar("DAVIS/link", link="../.."),
+        zipped("DAVIS/../../../../out"),
+        zipped("other/a"),
+        b"<html>",
+    ],
     ids=["tar path", "tar link", "zip path", "another archive", "no archive"],
 )
 def test_a_bad_archive_is_refused(server, data, tmp_path, archive):

@@ -88,7 +88,12 @@ def test_recolouring_equals_compiling_edited_assets():
         from dm_control import mujoco
         from dm_control.suite import cartpole
 
-        colors = {"grid_rgb1": (0.5, 0, 0.2), "grid_rgb2": (0.6, 0.1, 0.3), "self_rgb": (0, 1, 0.4), "skybox_rgb": (1, 0.9, 0)}
+        colors = {
+            "grid_rgb1": (0.5, 0, 0.2),
+            "grid_rgb2": (0.6, 0.1, 0.3),
+            "self_rgb": (0, 1, 0.4),
+            "skybox_rgb": (1, 0.9, 0),
+        }
         env.get_wrapper_attr("table").entries = [colors]
         ours = newest(env.reset()[0])
         xml, assets = cartpole.get_model_and_assets()
@@ -109,7 +114,9 @@ def test_recolouring_equals_compiling_edited_assets():
 
 def test_the_key_follows_its_rule_pixel_by_pixel():
     on_bounds = [(60, 180, 0), (0, 110, 120), (175, 255, 175), (0, 70, 0), (61, 180, 0), (0, 109, 120), (176, 255, 176)]
-    pixels = np.concatenate([on_bounds, [(0, 69, 0), (0, 0, 0)], np.random.default_rng(0).integers(256, size=(20_000, 3))])
+    pixels = np.concatenate(
+        [on_bounds, [(0, 69, 0), (0, 0, 0)], np.random.default_rng(0).integers(256, size=(20_000, 3))]
+    )
 
     def rule(rgb):
         hue, saturation, value = colorsys.rgb_to_hsv(*(Fraction(int(channel), 255) for channel in rgb))
@@ -123,7 +130,9 @@ def test_the_key_follows_its_rule_pixel_by_pixel():
 @pytest.mark.parametrize(("mode", "low", "high"), [("video_easy", 0.6, 0.7), ("video_hard", 0.97, 0.995)])
 def test_clips_play_in_the_benchmarks_order_a_frame_a_step(tmp_path, mode, low, high):
     for number, size, fps in (0, (32, 32), 25), (2, (10, 200), 60), (10, (300, 40), 5):
-        write_video(tmp_path / f"mine/clip {number}.AVI", [flat((200, number, frame), *size) for frame in range(3)], fps)
+        write_video(
+            tmp_path / f"mine/clip {number}.AVI", [flat((200, number, frame), *size) for frame in range(3)], fps
+        )
     (tmp_path / "mine/._clip 0.AVI").write_text("resource fork")
     with make_env("cartpole_balance", mode, action_repeat=4, fast_render=True, video_dir=tmp_path / "mine") as env:
         frames = [newest(obs) for obs, _ in rollout(env, steps=4)]
@@ -170,12 +179,14 @@ def python(code, **environ):
 
 
 def test_states_need_neither_torch_nor_gl():
-    code = "import envs, sys; envs.make_env('cup_catch', 'video_hard', pixels=False).reset(); print('torch' in sys.modules)"
+    code = "import envs, sys; envs.make_env('cup_catch', 'video_hard', pixels=False).reset()"
+    code += "; print('torch' in sys.modules)"
     assert python(["-c", code], MUJOCO_GL="disable").stdout == "False\n"
 
 
 def test_a_back_end_is_found_even_after_dm_control_was_imported():
-    code = "import envs; envs.make_env('cup_catch', pixels=False); print(envs.make_env('cup_catch').reset()[0]['pixels'].any())"
+    code = "import envs; envs.make_env('cup_catch', pixels=False)"
+    code += "; print(envs.make_env('cup_catch').reset()[0]['pixels'].any())"
     done = python(["-c", code])
     assert (done.stdout, done.returncode) == ("True\n", 0) and "Traceback" not in done.stderr
 

@@ -41,4 +41,6 @@ def test_updates_solve_a_bandit_and_the_target_trails(preset):
         expert.update(batch, 0.1)
     assert (expert.actor(state) - state / 2).abs().mean() < 0.1
     for name, online in expert.critic.state_dict().items():
-        assert torch.allclose(expert.target.state_dict()[name], (1 - args.tau) * before[name] + args.tau * online, atol=1e-6)
+        assert torch.allclose(
+            expert.target.state_dict()[name], (1 - args.tau) * before[name] + args.tau * online, atol=1e-6
+        )

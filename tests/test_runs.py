@@ -181,7 +181,9 @@ def test_the_whole_chain_from_a_wheel_and_a_fork_outside_the_checkout(tmp_path, 
     assert [score["data"] for score in stored["eval"].values()] == ["simulator", "generated", "generated"]
     assert cv2.VideoCapture(str(folder / "video_hard.mp4")).get(cv2.CAP_PROP_FRAME_COUNT) == 10
     assert EventAccumulator(str(folder)).Reload().Images("panel")[0].height == 3 * 84
-    assert json.loads(python("-c", SCORE_ALONE, folder / "policy.pt2").stdout) == stored["eval"]["video_hard"]["returns"]
+    assert (
+        json.loads(python("-c", SCORE_ALONE, folder / "policy.pt2").stdout) == stored["eval"]["video_hard"]["returns"]
+    )
 
     shutil.copy(tmp_path / "site/dda.py", "my_method.py")
     python("my_method.py", "--preset", "smoke", *map(str, BRIEF))

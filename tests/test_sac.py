@@ -36,7 +36,9 @@ def test_log_probability_against_torch_distributions():
     torch.manual_seed(0)
     mean, log_std = 0.5 * torch.randn(200, 3).double(), -torch.rand(200, 3).double() - 0.7
     action, log_prob = svea.squashed_gaussian(mean, log_std)
-    law = distributions.TransformedDistribution(distributions.Normal(mean, log_std.exp()), distributions.TanhTransform())
+    law = distributions.TransformedDistribution(
+        distributions.Normal(mean, log_std.exp()), distributions.TanhTransform()
+    )
     assert torch.allclose(log_prob, law.log_prob(action).sum(1), atol=1e-3)
 
 
@@ -90,7 +92,9 @@ def test_both_observations_are_shifted_and_masks_move_with_frames():
     torch.manual_seed(0)
     frame = np.zeros((3, 84, 84), np.uint8)
     frame[:, 40, 43] = 255
-    row = dict(frame=frame, mask=dda.packed_mask(lambda f: f[:, 0] > 0, frame, "cpu"), action=0.0, reward=0.0, terminated=False)
+    row = dict(
+        frame=frame, mask=dda.packed_mask(lambda f: f[:, 0] > 0, frame, "cpu"), action=0.0, reward=0.0, terminated=False
+    )
     replay = dda.Replay(dda.Args(device="cpu", buffer_size=20), **row)
     for age in range(10):
         replay.add(age, **row)
@@ -170,7 +174,9 @@ def test_eq_3_with_negative_and_zero_values():
 )
 def test_the_gate_on_scripted_distances(quantile, wanted):
     gate = d3a.Gate(5, quantile)
-    assert not any(gate.accepts("blur", distance) for distance in (9, 8, 7, 6))  # each the least yet, but it is not full
+    assert not any(
+        gate.accepts("blur", distance) for distance in (9, 8, 7, 6)
+    )  # each the least yet, but it is not full
     # Sorted windows: 1 6 7 8 9, then 1 2 6 7 8, 1 2 6 7 20, 1 2 6 6 20, 0 1 2 6 20. Being equal to ε is not enough.
     assert [gate.accepts("conv", distance) for distance in (1, 2, 20, 6, 0)] == wanted
     assert gate.metrics() == {

@@ -45,6 +45,8 @@ def test_every_script_is_packaged_and_imports_no_other():
 
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_help_answers_without_importing_torch(script):
-    done = subprocess.run([sys.executable, "-X", "importtime", *command(script, "--help")[1:]], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", *command(script, "--help")[1:]], capture_output=True, text=True
+    )
     assert done.returncode == 0 and "--checkpoint-every" in done.stdout
     assert "| tyro" in done.stderr and "| torch" not in done.stderr
