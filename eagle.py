@@ -98,10 +98,10 @@ class Args:
 
 # Every row whose pattern matches "preset task" applies, from the top down.
 PRESETS: dict[str, dict[str, Any]] = {
-    "quick *": dict(total_steps=8000, start_steps=64, update_every=1, batch_size=32, lr=1e-3, feature_dim=256,
+    "quick *": dict(total_steps=9000, start_steps=64, update_every=1, batch_size=32, lr=1e-3, feature_dim=256,
                     hidden_dim=256, mask_lr=2e-3, mask_batch_size=8, mask_channels=16, small_encoder=True,
                     split_frames=True, lr_decay=True, alpha_spread=0.6, overlay_drift=2, robot_jitter=0.1,
-                    mask_steps=1000, episode_steps=125, fast_render=True, checkpoint_every=1000, eval_every=4000,
+                    mask_steps=1000, episode_steps=125, fast_render=True, checkpoint_every=1000, eval_every=3000,
                     eval_short_episodes=1, eval_modes=("train", "video_hard"), eval_episodes=20),
     "quick cartpole_*": dict(action_repeat=4),
     "smoke *": dict(total_steps=30, action_repeat=100, start_steps=8, batch_size=4, hidden_dim=32, mask_channels=8,
