@@ -1,0 +1,94 @@
+"""Draws learning curves from the TensorBoard events of the runs that the tables count."""
+
+import logging
+import re
+from pathlib import Path
+
+import numpy as np
+from folders import Refusal, Run
+from matplotlib import colormaps, rc_context
+from matplotlib.backend_bases import FigureCanvasBase
+from matplotlib.figure import Figure
+from render import one_line
+from results_table import Table
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+Curve = tuple[np.ndarray, np.ndarray]  # steps, values
+PREFIX = {"return": "charts", "success": "success"}  # of the tags of each metric
+POINTS = 100  # at most, in a curve
+
+
+def read_curves(folder: Path) -> dict[str, Curve]:
+    """The returns and successes that a run logged. Points that a resumed run went back on are dropped."""
+    logging.getLogger("tensorboard").setLevel(logging.ERROR)  # it announces each of those
+    events = EventAccumulator(str(folder), size_guidance={"scalars": 0, "images": 1}).Reload()
+    curves = {}
+    for tag in filter(re.compile("/(episodic_return|eval_)").search, events.Tags()["scalars"]):
+        if points := {event.step: event.value for event in events.Scalars(tag) if np.isfinite(event.value)}:
+            steps, values = np.array(sorted(points.items())).T
+            curves[tag] = steps, values
+    return curves
+
+
+def align(curves: list[Curve]) -> Curve:
+    """Steps (T,) and values (seeds, T), only where every seed has data. A long curve is averaged in POINTS windows."""
+    steps = np.unique(np.concatenate([own for own, _ in curves]))
+    steps = steps[(steps >= max(own[0] for own, _ in curves)) & (steps <= min(own[-1] for own, _ in curves))]
+    rows = np.stack([steps, *(np.interp(steps, *curve) for curve in curves)])
+    if len(steps) > POINTS:
+        rows = np.stack([window.mean(axis=1) for window in np.array_split(rows, POINTS, axis=1)], axis=1)
+    return rows[0], rows[1:]
+
+
+def panels(tables: list[Table]) -> dict[str, dict[tuple[str, str], dict[str, list[Run]]]]:
+    """By task, then by a panel's tag and title, then by method: the runs, one for each seed."""
+    found: dict[str, dict[tuple[str, str], dict[str, list[Run]]]] = {}
+    for table in tables:
+        episodes = f"{PREFIX[table.metric]}/episodic_return", "training episodes"
+        for name, cells in table.measured.items():
+            for task, cell in cells.items():
+                training = found.setdefault(task, {}).setdefault(episodes, {})
+                training[name] = list({run.seed: run for run in cell.runs + training.get(name, [])}.values())
+                if table.mode != "test":  # an average of final scores, which has no curve
+                    panel = f"{PREFIX[table.metric]}/eval_{table.mode}", f"evaluation: {table.mode}, {table.data}"
+                    found[task].setdefault(panel, {})[name] = cell.runs
+    return dict(sorted(found.items()))
+
+
+def plot(tables: list[Table], path: Path) -> list[str]:
+    """A row of panels for each task: the mean over seeds, in a band of one sd. Returns notes on missing curves."""
+    if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
+        raise Refusal(f"Cannot draw {path}. Give --plot a name that ends in .png, .pdf or .svg.")
+    layout, names = panels(tables), list(dict.fromkeys(name for table in tables for name in table.measured))
+    runs = {run for row in layout.values() for panel in row.values() for own in panel.values() for run in own}
+    logged = {run: read_curves(run.folder) for run in runs}
+    notes = [f"No curves in {folder}." for folder in sorted(run.folder for run in runs if not logged[run])]
+    if len(notes) == len(runs):
+        return [f"{path} was not drawn: none of the runs has curves in TensorBoard events."]
+    layout = {task: row for task, row in layout.items() if any(logged[run] for run in runs if run.task == task)}
+    width, lines = max(map(len, layout.values())), {}
+    with rc_context({"text.parse_math": False, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}):
+        figure = Figure(figsize=(4.2 * width, 2.8 * len(layout) + 0.2 * len(names)), layout="constrained")
+        for index, (task, row) in enumerate(layout.items()):
+            first = None
+            for place, ((tag, heading), panel) in enumerate(row.items(), index * width + 1):
+                axes = figure.add_subplot(len(layout), width, place, sharex=first, sharey=first)
+                first, counts = first or axes, set()
+                for name, own in panel.items():
+                    if curves := [logged[run][tag] for run in own if tag in logged[run]]:
+                        (steps, values), order = align(curves), names.index(name)
+                        color, dashes = colormaps["tab10"](order % 10), ("-", "--", ":", "-.")[order // 10 % 4]
+                        mean, marker = values.mean(axis=0), "." if len(steps) < 15 else ""
+                        (lines[name],) = axes.plot(steps, mean, color=color, linestyle=dashes, marker=marker)
+                        if len(curves) > 1:
+                            sd = values.std(axis=0, ddof=1)
+                            axes.fill_between(steps, mean - sd, mean + sd, color=color, alpha=0.2, linewidth=0)
+                        counts.add(len(curves))
+                seeds = "n=" + " to ".join(map(str, sorted({min(counts), max(counts)}))) if counts else "not logged"
+                axes.set_title(f"{one_line(task)} ({seeds})\n{one_line(heading)}", fontsize=9)
+                axes.set(xlabel="agent steps", ylabel="success rate" if tag.startswith("success") else "return")
+                axes.locator_params(axis="x", nbins=6)
+                axes.grid(alpha=0.3)
+        figure.legend(lines.values(), map(one_line, lines), loc="outside lower center", ncols=width, frameon=False)
+        figure.savefig(path, dpi=110)
+    return notes

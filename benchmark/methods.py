@@ -1,0 +1,141 @@
+"""Decides which runs are seeds of one method, and so one column of a table.
+
+A method is a script, a preset and the settings that depart from that preset. A preset's values differ by task, and
+config.json holds only the outcome, so they are read from the script.
+"""
+
+import ast
+import fnmatch
+import json
+import sys
+import types
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from folders import FREE, Refusal, Run
+
+T = TypeVar("T")
+Settings = dict[str, Any]
+NAMES = ("algo", "env", "seed", "preset")
+LONGEST = 60  # characters of settings in a column's name; more go to a note
+
+
+@dataclass(eq=False)
+class Method:
+    algo: str
+    runs: list[Run]
+    name: str
+
+
+def group(items: Iterable[T], key: Callable[[T], Hashable]) -> dict[Any, list[T]]:
+    groups: dict[Any, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
+
+
+def deciding(config: Settings) -> Settings:
+    plain = json.loads(json.dumps(config, default=str))
+    return {key: value for key, value in plain.items() if key not in NAMES and not FREE.fullmatch(key)}
+
+
+class Script:
+    """A script's defaults and presets. Only its opening runs, as far as PRESETS, so torch is not imported."""
+
+    def __init__(self, path: Path) -> None:
+        module = sys.modules["opening"] = types.ModuleType("opening")  # dataclasses look their module up
+        try:
+            tree = ast.parse(path.read_bytes())
+            tree.body = tree.body[: 1 + [ast.unparse(x).startswith("PRESETS") for x in tree.body].index(True)]
+            exec(compile(tree, path, "exec"), vars(module))
+            self.defaults, self.presets = deciding(asdict(module.Args())), module.PRESETS
+        except Exception as error:  # it is the user's code
+            raise Refusal(f"Cannot read Args and PRESETS from {path} ({type(error).__name__}: {error}).") from None
+
+    def preset(self, name: str, task: str) -> Settings:
+        rows = [row for pattern, row in self.presets.items() if fnmatch.fnmatch(f"{name} {task}", pattern)]
+        return self.defaults | deciding({key: value for row in rows for key, value in row.items()})
+
+
+def run_settings(runs: list[Run], defaults: Settings) -> dict[Run, Settings]:
+    """What decided each run's result. A flag that is younger than the run counts as having had its default."""
+    settings = {run: defaults | deciding(run.config) for run in runs}
+    for key in {key for own in settings.values() for key in own if key.endswith("_sha1")}:
+        hashes = {run: own.pop(key, None) for run, own in settings.items()}
+        # Each seed may have its own expert or segmenter. But if one seed was run with two, they are being compared.
+        for alike in group(runs, lambda run: (run.task, json.dumps(settings[run], sort_keys=True))).values():
+            if len({(run.seed, str(hashes[run])) for run in alike}) > len({run.seed for run in alike}):
+                for run in alike:
+                    settings[run][key] = hashes[run] and str(hashes[run])[:8]
+    return settings
+
+
+def guess_presets(settings: dict[Run, Settings]) -> dict[str, Settings]:
+    """Without the script: by task, the settings on which no two runs of any one task differ."""
+    tasks = group(settings, lambda run: run.task)
+    keys = {key for own in settings.values() for key in own} - {"overlay"}
+    same = [
+        k for k in keys if all(settings[r].get(k) == settings[runs[0]].get(k) for runs in tasks.values() for r in runs)
+    ]
+    return {task: {key: settings[runs[0]].get(key) for key in same} for task, runs in tasks.items()}
+
+
+def differences(settings: Settings, other: Settings) -> Settings:
+    return {key: settings.get(key) for key in sorted({*settings, *other}) if settings.get(key) != other.get(key)}
+
+
+def split(settings: dict[Run, Settings], presets: dict[str, Settings]) -> list[tuple[Settings, list[Run]]]:
+    """Each set of changes, with all the runs that it describes.
+
+    So `lr=0.001` also has the runs of a task whose preset has that rate. Runs of one task in it never differ.
+    """
+    found: list[tuple[Settings, list[Run]]] = []
+    for changes in (differences(own, presets[run.task]) for run, own in settings.items()):
+        if any(changes == known for known, _ in found):
+            continue
+        members = []
+        for task, runs in group(settings, lambda run: run.task).items():
+            wanted = presets[task] | changes
+            exact = [run for run in runs if not differences(settings[run], wanted)]
+            # Where the preset chooses an augmentation without pictures, there is no overlay source to agree on.
+            members += exact or [run for run in runs if differences(settings[run], wanted) == {"overlay": None}]
+        found.append((changes, members))
+    return [(changes, runs) for changes, runs in found if not any(set(runs) < set(others) for _, others in found)]
+
+
+def spell(changes: Settings) -> str:
+    values = ("+".join(map(str, value)) if isinstance(value, list) else value for value in changes.values())
+    return ", ".join(f"{key}={value}" for key, value in zip(changes, values, strict=True))
+
+
+def find_methods(runs: list[Run], scripts: dict[str, Path]) -> tuple[list[Method], list[str]]:
+    """The methods among the runs, each with a name of its own, and notes on what the names leave out."""
+    methods, notes = [], []
+    for (algo, preset), family in sorted(group(runs, lambda run: (run.algo, run.preset)).items()):
+        script = Script(scripts[algo]) if algo in scripts else None
+        settings = run_settings(family, script.defaults if script else {})
+        presets = {run.task: script.preset(preset, run.task) for run in family} if script else guess_presets(settings)
+        by_task = {key for own in presets.values() for key in differences(own, presets[family[0].task])}
+        if by_task and not script:
+            taken = f"settings that differ only by task were taken for its preset's: {', '.join(sorted(by_task))}"
+            notes.append(f"For {algo} {preset}, {taken}. To check that, give its file with --scripts.")
+        sources = {str(own["overlay"]) for own in settings.values() if own.get("overlay")}
+        if len(sources) == 1:
+            notes.append(f"Overlay pictures in training {algo} {preset}: {min(sources)}.")
+        found = sorted(split(settings, presets), key=lambda pair: (len(pair[0]), spell(pair[0])))
+        shown = [{k: v for k, v in changes.items() if k != "overlay" or len(sources) > 1} for changes, _ in found]
+        shared = {key: value for key, value in shown[0].items() if all((key, value) in own.items() for own in shown)}
+        family_name = f"{algo} {preset}"
+        if len(spell(shared)) > LONGEST:
+            family_name += " (modified)"
+            notes.append(f"Every column of {family_name} has {spell(shared)}.")
+            shown = [{key: value for key, value in own.items() if key not in shared} for own in shown]
+        for number, ((changes, members), own) in enumerate(zip(found, shown, strict=True), 1):
+            text = spell(own if shown.count(own) == 1 else changes)
+            if len(text) > LONGEST:
+                notes.append(f"Variant {number} of {family_name} has {text}.")
+                text = f"variant {number}"
+            methods.append(Method(algo, members, family_name + (text and f", {text}")))
+    return methods, notes

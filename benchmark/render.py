@@ -1,0 +1,155 @@
+"""Writes tables as Markdown, LaTeX and CSV. Names come from folders that anyone may have made, and stay text."""
+
+import csv
+import io
+import re
+import textwrap
+from statistics import fmean
+
+from results_table import Cell, Table
+
+NONE = "–"
+LEGEND = (
+    "Measured cells: mean ± sample standard deviation over seeds (n seeds, episodes a seed). "
+    "IQM: interquartile mean over tasks and seeds [95% stratified bootstrap interval, given two seeds on every task]."
+)
+PUBLISHED_LEGEND = "Published cells are as printed, from the papers' own budgets, environments and test data."
+LATEX = {char: "\\" + char for char in "&%$#_{}"} | {
+    **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"},
+    **{"<": r"\textless{}", ">": r"\textgreater{}", "`": r"\textasciigrave{}", '"': r'\texttt{"}'},
+    **{"[": "{[}", "]": "{]}", "*": "{*}"},  # after the \\ that ends a row, they would be its arguments
+    **{"±": r"$\pm$", NONE: "--", "-": "-{}"},
+}
+CSV_FIELDS = "kind,method,task,mode,data,metric,statistic,value,spread,low,high,n,seeds,episodes,source"
+
+
+def number(value: float, metric: str) -> str:
+    return f"{value:.2f}" if metric == "success" else f"{value:.0f}"
+
+
+def episode_range(cell: Cell) -> str:
+    return " to ".join(map(str, sorted({min(cell.episodes), max(cell.episodes)})))
+
+
+def title(table: Table) -> str:
+    return f"{table.mode}: {'success rate' if table.metric == 'success' else 'return'}. Test data: {table.data}"
+
+
+def grid(table: Table) -> list[list[str]]:
+    """The table's rows as plain text, the header first."""
+    tasks, metric = table.tasks, table.metric
+    columns = [["task", *tasks, "Mean", "IQM"]]
+    for name, cells in table.measured.items():
+        texts = {}
+        for task, cell in cells.items():
+            spread = "" if cell.sd is None else f" ± {number(cell.sd, metric)}"
+            texts[task] = f"{number(cell.mean, metric)}{spread} (n={len(cell.values)}, {episode_range(cell)} ep)"
+        totals = [NONE, NONE]
+        if total := table.aggregates.get(name):
+            interval = f" [{', '.join(number(end, metric) for end in total.interval)}]" if total.interval else ""
+            totals = [number(total.mean, metric), number(total.iqm, metric) + interval]
+        columns.append([name, *(texts.get(task, NONE) for task in tasks), *totals])
+    for name, rows in table.published.items():
+        texts = {task: row["mean"] + (row["spread"] and f" ± {row['spread']}") for task, row in rows.items()}
+        mean = number(fmean(float(row["mean"]) for row in rows.values()), metric) if len(rows) == len(tasks) else NONE
+        columns.append([name, *(texts.get(task, NONE) for task in tasks), mean, NONE])
+    return [list(row) for row in zip(*columns, strict=True)][: None if table.aggregates else -2]
+
+
+def legend(tables: list[Table]) -> str:
+    text = LEGEND if any(table.aggregates for table in tables) else LEGEND.partition(" IQM")[0]
+    return f"{text} {PUBLISHED_LEGEND}" if any(table.published for table in tables) else text
+
+
+def one_line(text: str) -> str:
+    return "".join(char if char.isprintable() else " " for char in text)
+
+
+def markdown_text(text: str) -> str:
+    """An underscore inside a word means nothing to Markdown, so task names stay readable on a terminal."""
+    text = re.sub(r"[\\`*\[\]|#]|(?<![^\W_])_|_(?![^\W_])|(?<=www)\.", r"\\\g<0>", one_line(text))
+    return re.sub(r"[&<>~$]|:(?=//)", lambda found: f"&#{ord(found[0])};", text)
+
+
+def markdown(tables: list[Table], notes: list[str]) -> str:
+    blocks = []
+    for table in tables:
+        rows = [[markdown_text(text) for text in row] for row in grid(table)]
+        rows.insert(1, ["---"] * len(rows[0]))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows]
+        blocks += [f"### {markdown_text(title(table))}", "\n".join(lines)]
+    blocks += [legend(tables) if tables else "", "\n".join(f"- {markdown_text(note)}" for note in notes)]
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def latex_text(text: str) -> str:
+    return one_line(text).translate(str.maketrans(LATEX))
+
+
+def latex_cell(text: str) -> str:
+    """Long names, and a score's counts, go on further lines, so that a few columns fit a page."""
+    parts = re.split(r" (?=\(n=)", one_line(text))
+    lines = [line for part in parts for line in textwrap.wrap(part, 18, break_long_words=False, break_on_hyphens=False)]
+    stacked = r" \\ ".join(map(latex_text, lines))
+    return rf"\begin{{tabular}}[t]{{@{{}}c@{{}}}}{stacked}\end{{tabular}}" if len(lines) > 1 else stacked
+
+
+def latex(tables: list[Table], notes: list[str]) -> str:
+    """Floats that need no package. A vertical rule sets the published columns apart; the notes are comments."""
+    lines = [f"% {one_line(note)}" for note in notes]
+    for table in tables:
+        head, *rows = (" & ".join(map(latex_cell, row)) + r" \\" for row in grid(table))
+        body, totals = rows[: len(table.tasks)], rows[len(table.tasks) :]
+        shape = "l" + "c" * len(table.measured) + "|" * bool(table.published) + "c" * len(table.published)
+        lines += [
+            r"\begin{table}",
+            r"\centering\small",
+            rf"\caption{{{latex_text(f'{title(table)}. {legend([table])}')}}}",
+        ]
+        lines += [rf"\begin{{tabular}}{{{shape}}}", r"\hline", head, r"\hline", *body, r"\hline"]
+        lines += [*totals, *[r"\hline"] * bool(totals), r"\end{tabular}", r"\end{table}", ""]
+    return "\n".join(lines)
+
+
+def spreadsheet_text(text: str) -> str:
+    """A leading apostrophe keeps a spreadsheet from reading a formula, a number or a date, also after a separator."""
+    text = re.sub(r"""(?<=[;,])(?=[ "]*[-=+@])""", "'", one_line(text))
+    return text if text[:1].isalpha() or not text else f"'{text}"
+
+
+def csv_text(tables: list[Table]) -> str:
+    """A row for each cell and aggregate, unrounded."""
+    file = io.StringIO()
+    writer = csv.DictWriter(file, CSV_FIELDS.split(","), lineterminator="\n")
+    writer.writeheader()
+
+    def write(table: Table, kind: str, method: str, task: str, statistic: str, value: object, **more: object) -> None:
+        names = {"method": method, "task": task, "mode": table.mode, "data": table.data if kind == "measured" else ""}
+        row = {"kind": kind, "metric": table.metric, "statistic": statistic, "value": value, **more}
+        writer.writerow(row | {key: spreadsheet_text(text) for key, text in names.items()})
+
+    for table in tables:
+        for name, cells in table.measured.items():
+            for task, cell in sorted(cells.items()):
+                counts = {"n": len(cell.runs), "seeds": " ".join(str(run.seed) for run in cell.runs)}
+                write(
+                    table,
+                    "measured",
+                    name,
+                    task,
+                    "mean",
+                    cell.mean,
+                    spread=cell.sd,
+                    episodes=episode_range(cell),
+                    **counts,
+                )
+            if total := table.aggregates.get(name):
+                low, high = total.interval or (None, None)
+                write(table, "measured", name, "all", "mean", total.mean)
+                write(table, "measured", name, "all", "iqm", total.iqm, low=low, high=high)
+        for rows in table.published.values():
+            for task, row in sorted(rows.items()):
+                source = f"{row['paper']} paper, {row['table']}"
+                write(table, "published", row["method"], task, "mean", row["mean"], spread=row["spread"], source=source)
+    return file.getvalue()

@@ -1,0 +1,130 @@
+"""Reads run folders and prints their scores as Markdown tables. Also writes LaTeX, CSV and learning curves.
+
+python benchmark/report.py runs/sweep --latex table.tex --csv table.csv --plot curves.png
+"""
+
+import sys
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import render
+import tyro
+from folders import Refusal, Run, find_runs
+from methods import Method, find_methods, group
+from results_table import Table, add_published, make_tables, read_published
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+@dataclass
+class Args:
+    """Prints the scores of runs as Markdown tables, one for each mode and set of test data."""
+
+    runs: tyro.conf.Positional[tuple[Path, ...]]  # run folders, or folders with runs anywhere under them
+    tasks: tuple[str, ...] = ()  # only these tasks; patterns such as "rmdb_*" work
+    modes: tuple[str, ...] = ()  # only these modes, in this order; `test` is the average of RMDB's five
+    seeds: tuple[int, ...] = ()  # only these seeds, naming any that is missing; by default all that occur
+    returns: bool = False  # show returns for the manipulation tasks too, in place of success rates
+    published: tuple[str, ...] = ()  # methods of published.csv, or all, or none; by default those that were measured
+    scripts: tuple[Path, ...] = ()  # the files of forked scripts, to read their presets and defaults from
+    rename: dict[str, str] = field(default_factory=dict)  # pairs of a column's name and the one to show
+    latex: Path | None = None  # write the tables to this file as LaTeX
+    csv: Path | None = None  # and to this one as CSV
+    plot: Path | None = None  # draw learning curves in this .png, .pdf or .svg
+
+
+def select(runs: list[Run], args: Args) -> list[Run]:
+    """The runs of the tasks and seeds that were asked for. A name that matches nothing is a mistake."""
+    tasks, modes = {run.task for run in runs}, {mode for run in runs for mode in (*run.scores, *run.modes)}
+    for pattern in args.tasks:
+        if not any(fnmatchcase(task, pattern) for task in tasks):
+            raise Refusal(f"No run has the task {pattern!r}. They have: {', '.join(sorted(tasks))}.")
+    if unknown := set(args.modes) - modes:
+        raise Refusal(f"No run has the mode {min(unknown)!r}. They have: {', '.join(sorted(modes))}.")
+    runs = [run for run in runs if any(fnmatchcase(run.task, pattern) for pattern in args.tasks or "*")]
+    return [run for run in runs if run.seed in args.seeds or not args.seeds]
+
+
+def rename(methods: list[Method], names: dict[str, str]) -> None:
+    if unknown := set(names) - {method.name for method in methods}:
+        raise Refusal(f"No column is named {min(unknown)!r}. They are: {'; '.join(m.name for m in methods)}.")
+    for method in methods:
+        method.name = names.get(method.name, method.name)
+    for name, alike in group(methods, lambda method: method.name).items():
+        for number, method in enumerate(alike[1:], 2):  # a shared name must not merge two methods
+            method.name = f"{name} ({number})"
+
+
+def choose_published(asked: tuple[str, ...], algos: set[str]) -> list[dict[str, str]]:
+    rows, wanted = read_published(), {name.lower() for name in asked}
+    known = sorted({row["method"] for row in rows})
+    if unknown := wanted - {"all", "none", *map(str.lower, known)}:
+        raise Refusal(f"published.csv has no {min(unknown)!r}. Choose all, none, or from: {', '.join(known)}.")
+    names = wanted or algos  # `svea` also stands for "SVEA (conv)"
+    return [row for row in rows if names & {"all", row["method"].lower(), row["method"].lower().split()[0]}]
+
+
+def unfinished(runs: list[Run], modes: tuple[str, ...]) -> list[str]:
+    notes = []
+    for run in runs:
+        if not run.scores:
+            notes.append(f"Unfinished: {run.folder} has no scores yet.")
+        elif lacks := [mode for mode in run.lacks if mode in modes or not modes]:
+            notes.append(f"Unfinished: {run.folder} lacks {', '.join(lacks)}; its other modes are counted.")
+    return notes
+
+
+def missing_seeds(tables: list[Table], seeds: set[int]) -> list[str]:
+    gaps: dict[tuple[str, str, str], list[str]] = {}
+    for table in tables:
+        ambiguous = len({other.data for other in tables if other.mode == table.mode}) > 1
+        for name, cells in table.measured.items():
+            for task, cell in sorted(cells.items()):
+                if absent := " ".join(map(str, sorted(seeds - {run.seed for run in cell.runs}))):
+                    gaps.setdefault((name, task, absent), []).append(table.mode + f" on {table.data}" * ambiguous)
+    return [f"Missing seeds {s}: {name} on {task} ({', '.join(modes)})." for (name, task, s), modes in gaps.items()]
+
+
+def main(args: Args) -> None:
+    if not args.runs:
+        raise Refusal("Give a folder of runs, as in: python benchmark/report.py runs/sweep")
+    for path in args.scripts:
+        if not path.is_file():
+            raise Refusal(f"There is no script at {path}.")
+    found, unreadable = find_runs(list(args.runs))
+    runs = select([run for run in found if "eval_modes" in run.config or run.scores], args)  # no segmenters
+    scripts = {path.stem: path for path in (*ROOT.glob("*.py"), *args.scripts)}
+    methods, about = find_methods([run for run in runs if run.scores], scripts)
+    rename(methods, args.rename)
+    tables, twice = make_tables(methods, args.modes, args.returns)
+    gaps = missing_seeds(tables, set(args.seeds) or {run.seed for run in runs})
+    notes = list(dict.fromkeys([*about, *gaps, *twice, *unfinished(runs, args.modes), *unreadable]))
+    if not tables:
+        raise Refusal("\n".join([f"There are no scores to show in {', '.join(map(str, args.runs))}.", *notes]))
+    published = choose_published(args.published, {method.algo.lower() for method in methods})
+    for table in tables:
+        add_published(table, published)
+        if len(table.tasks) > 1 and len(table.aggregates) < len(table.measured):
+            notes.append("A column that lacks some of a table's tasks has no mean or IQM. --tasks narrows the tables.")
+    for output in filter(None, (args.latex, args.csv, args.plot)):
+        output.parent.mkdir(parents=True, exist_ok=True)
+    if args.plot:
+        try:
+            import curves  # matplotlib is slow to import, and optional
+        except ModuleNotFoundError as error:
+            raise Refusal(f'--plot needs {error.name}. In the checkout, run: pip install -e ".[benchmark]"') from None
+        notes += curves.plot(tables, args.plot)
+    notes = list(dict.fromkeys(notes))
+    if args.latex:
+        args.latex.write_text(render.latex(tables, notes), encoding="utf-8")
+    if args.csv:
+        args.csv.write_text(render.csv_text(tables), encoding="utf-8")
+    print(render.markdown(tables, notes), end="")
+
+
+if __name__ == "__main__":
+    try:
+        main(tyro.cli(Args))
+    except (Refusal, OSError) as error:
+        sys.exit(f"error: {error}")

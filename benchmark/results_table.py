@@ -1,0 +1,123 @@
+"""Turns methods into tables of numbers: means over seeds, aggregates over tasks, and the papers' figures."""
+
+import csv
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import fmean, stdev
+
+import numpy as np
+from folders import Run
+from methods import Method, group
+
+PUBLISHED = Path(__file__).with_name("published.csv")
+RESAMPLES = 10_000
+MODE_ORDER = ("train", "color_easy", "color_hard", "video_easy", "video_hard")
+
+
+@dataclass
+class Cell:
+    """One method on one task: a run and its mean score for each seed."""
+
+    runs: list[Run]
+    values: list[float]
+    episodes: list[int]
+
+    @property
+    def mean(self) -> float:
+        return fmean(self.values)
+
+    @property
+    def sd(self) -> float | None:
+        return stdev(self.values) if len(self.values) > 1 else None
+
+
+@dataclass
+class Aggregate:
+    mean: float
+    iqm: float
+    interval: tuple[float, float] | None
+
+
+@dataclass
+class Table:
+    """One mode on one set of test data. Columns map tasks to cells."""
+
+    mode: str
+    data: str
+    metric: str
+    measured: dict[str, dict[str, Cell]] = field(default_factory=dict)
+    published: dict[str, dict[str, dict[str, str]]] = field(default_factory=dict)  # rows of published.csv
+    aggregates: dict[str, Aggregate] = field(default_factory=dict)  # of the measured columns that have every task
+
+    @property
+    def tasks(self) -> list[str]:
+        return sorted({task for column in self.measured.values() for task in column})
+
+
+def iqm(tasks: list[np.ndarray]) -> np.ndarray:
+    """The mean of all runs but the lowest and highest quarter (rounded down), along the last axis.
+
+    Every task weighs the same. With equal numbers of seeds this is scipy's trim_mean(scores, 0.25).
+    """
+    scores = np.concatenate(tasks, axis=-1)
+    weights = np.concatenate([np.full(task.shape[-1], 1 / task.shape[-1] / len(tasks)) for task in tasks])
+    order, cut = scores.argsort(axis=-1), len(weights) // 4 / len(weights)
+    kept = np.diff(weights[order].cumsum(axis=-1).clip(cut, 1 - cut), prepend=cut, axis=-1)
+    return (kept * np.take_along_axis(scores, order, axis=-1)).sum(axis=-1) / (1 - 2 * cut)
+
+
+def aggregate(tasks: list[list[float]]) -> Aggregate:
+    """The interval is the 95% percentile bootstrap, drawing seeds anew within each task (Agarwal et al., 2021)."""
+    interval, rng = None, np.random.default_rng(0)
+    if min(map(len, tasks)) > 1:  # a lone seed would pass for a task without variance
+        low, high = np.percentile(iqm([rng.choice(task, (RESAMPLES, len(task))) for task in tasks]), [2.5, 97.5])
+        interval = float(low), float(high)
+    return Aggregate(fmean(map(fmean, tasks)), float(iqm([np.array(task) for task in tasks])), interval)
+
+
+def benchmark_of(task: str) -> str:
+    return task[:4] if task.startswith(("rmdb_", "dogb_")) else ""
+
+
+def mode_order(mode: str) -> tuple[int, str]:
+    return MODE_ORDER.index(mode) if mode in MODE_ORDER else len(MODE_ORDER), mode
+
+
+def make_tables(methods: list[Method], modes: tuple[str, ...], returns: bool) -> tuple[list[Table], list[str]]:
+    """A table for each benchmark, mode and set of test data, and notes on the seeds that were found twice."""
+    tables: dict[tuple, Table] = {}
+    notes = []
+    for method in methods:
+        scored = [(run, mode) for run in method.runs for mode in run.scores if mode in modes or not modes]
+        for (task, mode, data), pairs in group(scored, lambda p: (p[0].task, p[1], p[0].scores[p[1]].data)).items():
+            runs = []
+            for seed, twins in sorted(group((run for run, _ in pairs), lambda run: run.seed).items()):
+                runs.append(used := twins[np.argmax([run.scores[mode].episodes for run in twins])])  # never by score
+                for run in (run for run in twins if run is not used):
+                    notes.append(f"Seed {seed} twice: {used.folder} is counted, and not {run.folder}.")
+            scores = [run.scores[mode] for run in runs]
+            rates = [score.success for score in scores if score.success is not None]
+            metric = "success" if len(rates) == len(scores) and not returns else "return"
+            values = rates if metric == "success" else [score.returns for score in scores]
+            key = benchmark_of(task), modes.index(mode) if modes else mode_order(mode), data, metric
+            column = tables.setdefault(key, Table(mode, data, metric)).measured.setdefault(method.name, {})
+            column[task] = Cell(runs, values, [score.episodes for score in scores])
+    for table in (table for table in tables.values() if len(table.tasks) > 1):
+        whole = {name: column for name, column in table.measured.items() if len(column) == len(table.tasks)}
+        table.aggregates = {name: aggregate([cells[t].values for t in table.tasks]) for name, cells in whole.items()}
+    return [tables[key] for key in sorted(tables)], notes
+
+
+def read_published() -> list[dict[str, str]]:
+    with PUBLISHED.open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def add_published(table: Table, rows: list[dict[str, str]]) -> None:
+    """A column for each paper and method. Where a paper prints a cell twice, its first table stands."""
+    wanted = [row for row in rows if (row["mode"], row["metric"]) == (table.mode, table.metric)]
+    wanted = [row for row in wanted if row["task"] in table.tasks]
+    for (paper, method), own in group(wanted, lambda row: (row["paper"], row["method"])).items():
+        cells = {row["task"]: row for row in reversed(own)}
+        sources = ", ".join(sorted({row["table"] for row in cells.values()}))
+        table.published[f"{method}, published ({paper} paper, {sources})"] = cells
