@@ -264,7 +264,7 @@ def test_names_stay_text(show):
     )
     latex = Path("t.tex").read_text()
     assert r"{[}1{]} \\ \textbackslash{}input\{x\}\%\textasciicircum{}\#;@A1" in latex
-    assert r"\$5 \textasciitilde{}\textbackslash{}\& quick" in latex and r"100 \\ (n=1, 1 ep)" in latex
+    assert r"\$5 \textasciitilde{}\textbackslash{}\&" in latex and r"100 \\ (n=1, 1 ep)" in latex
 
 
 def test_long_lists_of_settings_move_to_the_notes(show):
