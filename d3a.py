@@ -67,7 +67,7 @@ class Args:
     encoder_tau: float = 0.05  # and its convolutions and projection
     temperature: float = 0.1  # the entropy's weight at first
     temperature_lr: float = 1e-4  # and the learning rate of its logarithm
-    encoder: Literal["dmcgb", "keypoints"] = "dmcgb"  # DMC-GB's eleven convolutions, or two and a spatial softmax
+    encoder: Literal["dmcgb", "keypoints", "landmarks"] = "dmcgb"  # DMC-GB's eleven convolutions, or a spatial softmax
     feature_dim: int = 100  # width of the projections
     hidden_dim: int = 1024  # width of the layers after them
     fast_render: bool = False  # coarser shapes and shadows, except in the final evaluation
@@ -85,6 +85,8 @@ class Args:
     eval_modes: tuple[str, ...] = ("train", "color_easy", "color_hard", "video_easy", "video_hard")  # modes to score
     eval_episodes: int = 30  # episodes a mode in the final evaluation
     video_dir: str | None = None  # a folder of clips for the video modes, in place of the benchmark's
+    compile: bool = False  # torch.compile the losses, with CUDA graphs on a GPU
+    bf16: bool = False  # train the policy's convolutions in bfloat16
 
 
 # Every row whose pattern matches "preset task" applies, from the top down.
@@ -98,6 +100,13 @@ PRESETS: dict[str, dict[str, Any]] = {
     "smoke *": dict(total_steps=30, action_repeat=100, start_steps=8, batch_size=4, encoder="keypoints", hidden_dim=32,
                     fast_render=True, checkpoint_every=12, eval_every=20, eval_short_episodes=1,
                     eval_modes=("train", "color_hard", "video_hard"), eval_episodes=1),
+    "* rmdb_*": dict(action_repeat=1, frame_stack=1, eval_modes=("train", "test1", "test2", "test3", "test4", "test5")),
+    "* dogb_*": dict(action_repeat=1, frame_stack=1, buffer_size=100_000,
+                     eval_modes=("train", "backgrounds", "scenarios")),
+    "* *:*": dict(action_repeat=1, eval_modes=("train",)),  # a gymnasium environment
+    "quick dogb_*": dict(action_repeat=4),
+    "smoke rmdb_*": dict(action_repeat=5, eval_modes=("train", "test1")),
+    "smoke dogb_*": dict(action_repeat=50),
     "smoke *_*": dict(window=4),
 }  # fmt: skip
 MAY_BE_ZERO = {"seed", "eval_every", "gamma", "stable_steps"}
@@ -143,9 +152,15 @@ def random_offsets(batch_size: int, device: torch.device) -> Tensor:
 def random_conv(images: Tensor) -> Tensor:
     """Each sample passes through its own random 3×3 convolution and a sigmoid (Lee et al., 2020)."""
     batch, channels, height, width = images.shape
-    kernels = torch.randn(batch, 1, 3, 3, 3, 3, device=images.device).expand(-1, channels // 3, -1, -1, -1, -1)
-    padded = F.pad(images.reshape(1, -1, height, width), (1, 1, 1, 1), mode="replicate")  # a group for each frame
-    return F.conv2d(padded, kernels.reshape(-1, 3, 3, 3), groups=batch * channels // 3).sigmoid_().view(images.shape)
+    kernels = torch.randn(batch, 3, 3, 9, device=images.device).repeat_interleave(channels // 3, dim=0)
+    taps = kernels.permute(3, 0, 1, 2).contiguous()  # (9, frames of all samples, colours out, colours in)
+    # A matrix product for each tap, on the flattened frames: twice as fast as a grouped convolution on a CPU.
+    flat, row = F.pad(images, (1, 1, 1, 2), mode="replicate").reshape(len(kernels), 3, -1), width + 2
+    views = [flat.narrow(2, row * down + across, row * height) for down in range(3) for across in range(3)]
+    total = taps[0] @ views[0]
+    for tap, view in zip(taps[1:], views[1:], strict=True):
+        total.baddbmm_(tap, view)
+    return total.sigmoid_().view(batch, channels, height, row)[..., :width].contiguous()
 
 
 def random_overlay(images: Tensor, pool: Tensor) -> Tensor:
@@ -237,15 +252,29 @@ def delta_orthogonal_init(layer: nn.Module) -> None:
         nn.init.orthogonal_(nn.init.zeros_(layer.weight)[:, :, 1, 1], gain=math.sqrt(2))
 
 
+class Convolutions(nn.Sequential):
+    """Layers that may train in bfloat16. Values and actions need more digits, so nothing else does."""
+
+    def __init__(self, *layers: nn.Module, bf16: bool = False) -> None:
+        super().__init__(*layers)
+        self.bf16 = bf16
+
+    def forward(self, images: Tensor) -> Tensor:
+        if not (self.bf16 and self.training):
+            return super().forward(images)
+        with torch.autocast(images.device.type, torch.bfloat16):
+            return super().forward(images).float()
+
+
 class Keypoints(nn.Module):
     """The quick preset's encoder: where each of 16 filters responds in each frame (Levine et al., 2016).
 
     Positions are what control needs, and a network that is handed them learns from far fewer updates.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, bf16: bool = False) -> None:
         super().__init__()
-        self.filters = nn.Sequential(nn.Conv2d(3, 16, 4, 4), nn.ReLU(inplace=True), nn.Conv2d(16, 16, 3))
+        self.filters = Convolutions(nn.Conv2d(3, 16, 4, 4), nn.ReLU(inplace=True), nn.Conv2d(16, 16, 3), bf16=bf16)
 
     def forward(self, images: Tensor) -> Tensor:  # (B, 3 * frames, H, W) -> (B, 32 * frames)
         maps = self.filters(by_frame(images).flatten(0, 1))
@@ -254,14 +283,36 @@ class Keypoints(nn.Module):
         return points.view(images.shape[0], -1)
 
 
+class Landmarks(nn.Module):
+    """The quick preset's encoder: where each of 16 filters responds most unusually, either way, for its frame.
+
+    So even untrained filters lie on the robot, and a critic that has yet to see a reward can already see the state.
+    """
+
+    def __init__(self, bf16: bool = False) -> None:
+        super().__init__()
+        self.filters = Convolutions(nn.Conv2d(3, 16, 4, 4), bf16=bf16)
+
+    def forward(self, images: Tensor) -> Tensor:  # (B, 3 * frames, H, W) -> (B, 32 * frames + 2)
+        maps = self.filters(by_frame(images).flatten(0, 1))
+        axis = torch.linspace(-1, 1, maps.shape[-1], device=maps.device)
+        surprise = F.layer_norm(maps.flatten(2), [len(axis) ** 2], eps=1e-4).abs()
+        points = ((2 * surprise).softmax(dim=2) @ torch.cartesian_prod(axis, axis)).view(images.shape[0], -1, 16, 2)
+        centre = points[:, -1].mean(dim=1)  # shape and motion are small beside position, so they are magnified
+        shape, motion = points[:, -1] - centre[:, None], points.diff(dim=1)
+        return torch.cat([3 * centre, 3 * shape.flatten(1), 3 * motion.flatten(1)], dim=1)
+
+
 def convolutions(size: int, args: Args) -> tuple[nn.Module, int]:
     """The layers that actor and critic share, with no ReLU after the last, and their number of outputs."""
+    if args.encoder == "landmarks":
+        return Landmarks(args.bf16), 32 * args.frame_stack + 2
     if args.encoder == "keypoints":
-        return Keypoints(), 32 * args.frame_stack
+        return Keypoints(args.bf16), 32 * args.frame_stack
     layers: list[nn.Module] = [nn.Conv2d(3 * args.frame_stack, 32, 3, stride=2)]
     for _ in range(10):
         layers += [nn.ReLU(inplace=True), nn.Conv2d(32, 32, 3)]
-    return nn.Sequential(*layers, nn.Flatten()), 32 * ((size - 1) // 2 - 20) ** 2
+    return Convolutions(*layers, nn.Flatten(), bf16=args.bf16), 32 * ((size - 1) // 2 - 20) ** 2
 
 
 def projection(inputs: int, outputs: int) -> nn.Sequential:
@@ -406,6 +457,7 @@ class SAC(nn.Module):
         self.to(args.device)
         self.optimizers = {"critic": adam(self.critic, args.lr), "actor": adam(self.actor, args.lr)}
         self.optimizers["temperature"] = adam(self.log_alpha, args.temperature_lr, beta1=0.5)
+        self.losses = {"critic": compiled(self.critic_losses, args), "actor": compiled(self.actor_losses, args)}
 
     def explore(self, pixels: Tensor) -> Tensor:
         return squashed_gaussian(*self.actor(self.critic.convs(to_unit(pixels))))[0]
@@ -432,12 +484,12 @@ class SAC(nn.Module):
 
     def update(self, batch: dict[str, Tensor], strong: Tensor | None, number: int) -> dict[str, Tensor]:
         """`strong` is the augmented stream. Actor, temperature and target move at every second update."""
-        metrics = self.critic_losses(batch, [batch["obs"]] if strong is None else [batch["obs"], strong])
+        metrics = self.losses["critic"](batch, [batch["obs"]] if strong is None else [batch["obs"], strong])
         descend(self.optimizers["critic"], metrics["losses/critic"])
         if number % 2 == 0:
-            metrics |= self.actor_losses(batch["obs"])
-            descend(self.optimizers["actor"], metrics["losses/actor"])
-            descend(self.optimizers["temperature"], metrics["losses/temperature"])
+            metrics |= self.losses["actor"](batch["obs"])
+            both = metrics["losses/actor"] + metrics["losses/temperature"]  # neither reaches the other's parameters
+            descend(self.optimizers["actor"], both, self.optimizers["temperature"])
             soft_update(self.target.convs, self.critic.convs, self.args.encoder_tau)
             soft_update(self.target.projection, self.critic.projection, self.args.encoder_tau)
             soft_update(self.target.heads, self.critic.heads, self.args.tau)
@@ -452,11 +504,23 @@ def adam(network: nn.Module, lr: float, beta1: float = 0.9) -> torch.optim.Adam:
     return torch.optim.Adam(network.parameters(), lr, betas=(beta1, 0.999), fused=True)
 
 
-def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
-    """One gradient step. Gradients are computed for the optimiser's own parameters and no others."""
-    optimizer.zero_grad()
-    loss.backward(inputs=optimizer.param_groups[0]["params"])
-    optimizer.step()
+def compiled(losses: Callable[..., dict[str, Tensor]], args: Args) -> Callable[..., dict[str, Tensor]]:
+    """With --compile, the losses and their gradient are one graph each, which a GPU replays as a CUDA graph."""
+    if not args.compile:
+        return losses
+    if not shutil.which(os.getenv("CXX", "c++")):
+        raise UserError("--compile needs a C++ compiler. Run `apt install g++`, or leave the flag out.")
+    graph = torch.compile(losses, fullgraph=True, mode="reduce-overhead" if "cuda" in args.device else None)
+    return lambda *inputs: {name: value.clone() for name, value in graph(*inputs).items()}  # a replay overwrites them
+
+
+def descend(optimizer: torch.optim.Optimizer, loss: Tensor, *others: torch.optim.Optimizer) -> None:
+    """One gradient step. Gradients are computed for the optimisers' own parameters and no others."""
+    for each in optimizer, *others:
+        each.zero_grad()
+    loss.backward(inputs=[parameter for each in (optimizer, *others) for parameter in each.param_groups[0]["params"]])
+    for each in optimizer, *others:
+        each.step()
 
 
 @torch.no_grad()
@@ -501,8 +565,8 @@ class Replay:
 
     def get(self, name: str, rows: Tensor) -> Tensor:
         column = self.columns[name]
-        places = (rows.clamp(max=self.count - 1) % self.capacity).flatten().to(column.device)
-        return column.index_select(0, places).unflatten(0, rows.shape).to(self.device)
+        places = (rows.clamp(max=self.count - 1) % self.capacity).flatten().to(column.device, non_blocking=True)
+        return column.index_select(0, places).unflatten(0, rows.shape).to(self.device, non_blocking=True)
 
     def sample(self, batch_size: int, frame_stack: int = 1) -> Tensor:
         """Rows that begin a transition and whose earlier frames have not been overwritten, drawn uniformly."""
@@ -591,8 +655,20 @@ ALGO = Path(__file__).stem  # a copy of this file reports under its own name
 FORMAT = 1  # of every file that a run stores
 LIBRARIES = ("torch", "numpy", "mujoco", "dm_control", "gymnasium")
 # Settings that may change when a run resumes. Of a path, what it leads to counts instead, among the run's inputs.
-FREE = re.compile("format|device|checkpoint_every|eval_.*|.*_dir|expert|segmenter")
+FREE = re.compile("format|presets|device|compile|checkpoint_every|eval_.*|.*_dir|expert|segmenter")
+PRESETS_HASH = hashlib.sha1(repr(PRESETS).encode()).hexdigest()[:8]
 STOP = threading.Event()  # set by SIGTERM and Ctrl-C while training
+
+
+def earlier_preset(run_dir: str | None, env: str, preset: str) -> dict[str, Any]:
+    """A run that began when the presets were different keeps the settings that it began with."""
+    folder = Path(run_dir or "").expanduser()
+    old = read_file(folder / "config.json") if run_dir and (folder / "checkpoint.pt").exists() else {}
+    if (old.get("env"), old.get("preset")) != (env, preset) or old.get("presets") == PRESETS_HASH:
+        return {}
+    print(f"The presets have changed since {folder} began. It keeps its own settings.")
+    kept = {name: old.get(name, default) for name, default in asdict(Args()).items() if not FREE.fullmatch(name)}
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in kept.items()}
 
 
 def parse_args(argv: list[str] | None = None) -> Args:
@@ -605,6 +681,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
     preset = given.preset if given.preset != "auto" else "quick" if device == "cpu" else "paper"
     task = envs.find_task(given.env)
     rows = [row for pattern, row in PRESETS.items() if fnmatch.fnmatch(f"{preset} {task.name}", pattern)]
+    rows.append(earlier_preset(given.run_dir, task.name, preset))
     args = tyro.cli(Args, args=argv, default=Args(**{name: value for row in rows for name, value in row.items()}))
     args.env, args.preset, args.device = task.name, preset, device
     for name, value in asdict(args).items():
@@ -679,10 +756,11 @@ class Run:
     def __init__(self, args: Args, parts: dict[str, Any], replay: Any = None, **inputs: Any) -> None:
         self.args, self.parts, self.replay, self.inputs = args, parts, replay, {"algo": ALGO, **inputs}
         self.step, self.updates, self.seconds, self.logged, self.latest = 0, 0, 0.0, 0, dict[str, int]()
-        config = {"format": FORMAT, **self.inputs, **asdict(args)}
+        config = {"format": FORMAT, "presets": PRESETS_HASH, **self.inputs, **asdict(args)}
         settings = self.settings(config)
         digest = hashlib.sha1(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:8]
-        self.dir = Path(args.run_dir or f"runs/{ALGO}/{args.env}_{args.preset}_seed{args.seed}_{digest}").expanduser()
+        name = re.sub("[:/]", "-", f"{args.env}_{args.preset}_seed{args.seed}_{digest}")
+        self.dir = Path(args.run_dir or f"runs/{ALGO}/{name}").expanduser()
         try:
             self.dir.mkdir(parents=True, exist_ok=True)
             self.lock = FileLock(self.dir / ".lock").acquire(timeout=0).lock
@@ -692,7 +770,8 @@ class Run:
             raise UserError(f"Cannot write to {self.dir} ({error.strerror}). Choose another --run-dir.") from error
         self.results = read_file(self.dir / "results.json") if (self.dir / "results.json").exists() else {}
         if self.results or (self.dir / "checkpoint.pt").exists():
-            old = self.settings(read_file(self.dir / "config.json"))
+            stored = read_file(self.dir / "config.json")
+            old, config["presets"] = self.settings(stored), stored.get("presets")
             if changed := ", ".join(sorted(name for name in old | settings if old.get(name) != settings.get(name))):
                 raise UserError(f"{self.dir} holds a run with another {changed}. Choose another --run-dir.")
             self.load()
@@ -734,8 +813,10 @@ class Run:
             for tag, value in {**metrics, **{f"charts/{name}": n for name, n in self.counts().items()}}.items():
                 self.writer.add_scalar(tag, value, self.step)
 
-    def log_return(self, name: str, value: Any) -> None:
+    def log_return(self, name: str, value: Any, success: Any = None) -> None:
         self.writer.add_scalar(f"charts/{name}", value, self.step)
+        if success not in (None, []):
+            self.writer.add_scalar(f"success/{name}", np.mean(success), self.step)
         self.latest[name] = round(value)
         self.bar.set_postfix({**self.latest, **self.counts()}, refresh=False)
 
@@ -903,14 +984,14 @@ def evaluate(policy: nn.Module, args: Args, mode: str, episodes: int, video: Pat
 
 def short_evaluation(run: Run, policy: nn.Module) -> None:
     for mode in run.args.eval_modes:
-        returns = evaluate(policy, run.args, mode, run.args.eval_short_episodes)["returns"]
+        score = evaluate(policy, run.args, mode, run.args.eval_short_episodes)
         if STOP.is_set():  # it was cut short
             return
-        run.log_return(f"eval_{mode}", np.mean(returns))
+        run.log_return(f"eval_{mode}", np.mean(score["returns"]), score["successes"])
 
 
 def final_evaluation(run: Run, policy: nn.Module, pixels: Any, overlays: envs.Overlays | None, **notes: Any) -> None:
-    args, notes["renderer"] = run.args, envs.renderer()
+    args, notes["renderer"] = run.args, envs.renderer_of(run.args.env)
     if overlays and overlays.skipped:
         print(f"Skipped {len(overlays.skipped)} unreadable overlay pictures, {min(overlays.skipped)} for one.")
     run.export("policy.pt2", policy, pixels, input="pixels", action_repeat=args.action_repeat)
@@ -940,7 +1021,8 @@ def draw_panel(run: Run, *views: Tensor) -> None:
 
 def produce(run: Run, script: str, product: str, flags: dict[str, Any]) -> Path:
     """A file that another script makes, from the cache under runs/ or made now. The run keeps a copy to resume with."""
-    folder, kept = Path("runs", script, "_".join(f"{k}-{v}" for k, v in flags.items())), run.dir / f"{script}.pt2"
+    key = re.sub("[:/]", "-", "_".join(f"{k}-{v}" for k, v in flags.items()))
+    folder, kept = Path("runs", script, key), run.dir / f"{script}.pt2"
     if run.step > 0:
         return kept
     folder.mkdir(parents=True, exist_ok=True)
@@ -1029,7 +1111,7 @@ def main(args: Args) -> None:
         reward, terminated = episode.step(action)
         store(action=action, reward=reward, terminated=terminated)
         if episode.over:
-            run.log_return("episodic_return", episode.total)
+            run.log_return("episodic_return", episode.total, episode.success)
 
         if args.eval_every and step % args.eval_every == 0:
             short_evaluation(run, policy)

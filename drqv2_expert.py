@@ -71,6 +71,7 @@ class Args:
     eval_every: int = 10_000  # steps between short evaluations; 0 for none
     eval_modes: tuple[str, ...] = ("train",)  # modes of the final evaluation (they differ in pixels only)
     eval_episodes: int = 30  # episodes a mode in the final evaluation
+    compile: bool = False  # torch.compile the losses, with CUDA graphs on a GPU
 
 
 # Every row whose pattern matches "preset task" applies, from the top down.
@@ -86,6 +87,16 @@ PRESETS: dict[str, dict[str, Any]] = {
                              decay_steps=5000),
     "smoke *": dict(total_steps=30, action_repeat=100, start_steps=10, batch_size=8, noise_steps=20, hidden_dim=32,
                     checkpoint_every=12, eval_every=20, eval_episodes=1),
+    "* rmdb_*": dict(action_repeat=1),
+    "* dogb_*": dict(action_repeat=1),
+    "* *:*": dict(action_repeat=1),  # a gymnasium environment
+    "quick rmdb_*": dict(total_steps=12_000, gamma=0.9, noise_start=0.6, noise_end=0.2, noise_steps=5000,
+                         hidden_dim=128, decay_steps=4000, eval_episodes=100),
+    "quick rmdb_push": dict(total_steps=80_000, gamma=0.95, noise_steps=20_000, decay_steps=30_000),
+    "quick dogb_*": dict(total_steps=40_000, action_repeat=4, episode_steps=75, gamma=0.95, noise_start=0.6,
+                         noise_end=0.2, hidden_dim=128, decay_steps=10_000, eval_episodes=100),
+    "smoke rmdb_*": dict(action_repeat=5),
+    "smoke dogb_*": dict(action_repeat=50),
 }  # fmt: skip
 MAY_BE_ZERO = {"seed", "eval_every", "gamma", "noise_start", "noise_end", "noise_clip", "action_penalty", "decay_steps"}
 AT_MOST_ONE = {"gamma", "tau"}
@@ -194,32 +205,51 @@ class Expert(nn.Module):
         self.critic = StateCritic(state_dim, action_dim, args).apply(orthogonal_init).to(args.device)
         self.target = copy.deepcopy(self.critic).requires_grad_(False)
         self.optimizers = {"actor": adam(self.actor, args.lr), "critic": adam(self.critic, args.lr)}
+        self.losses = {"critic": compiled(self.critic_losses, args), "actor": compiled(self.actor_losses, args)}
+
+    def critic_losses(self, batch: dict[str, Tensor], std: Tensor) -> dict[str, Tensor]:
+        with torch.no_grad():
+            next_action = noisy_action(self.actor(batch["next_state"]), std, self.args.noise_clip)
+            target = td_target(batch["reward"], batch["discount"], self.target(batch["next_state"], next_action))
+        q = self.critic(batch["state"], batch["action"])
+        return {"losses/critic": critic_loss(q, target), "charts/target_q": target.mean()}
+
+    def actor_losses(self, state: Tensor, std: Tensor) -> dict[str, Tensor]:
+        logits = self.actor.logits(state)
+        q = self.critic(state, noisy_action(logits.tanh(), std, self.args.noise_clip))
+        return {"losses/actor": actor_loss(q), "losses/action": logits.square().mean()}
 
     def update(self, batch: dict[str, Tensor], std: float) -> dict[str, Tensor]:
-        args, state = self.args, batch["state"]
-        with torch.no_grad():
-            next_action = noisy_action(self.actor(batch["next_state"]), std, args.noise_clip)
-            target = td_target(batch["reward"], batch["discount"], self.target(batch["next_state"], next_action))
-        q_loss = critic_loss(self.critic(state, batch["action"]), target)
-        descend(self.optimizers["critic"], q_loss)
+        noise = batch["reward"].new_full((), std)  # a changing float would be compiled anew each time
+        metrics = self.losses["critic"](batch, noise)
+        descend(self.optimizers["critic"], metrics["losses/critic"])
+        metrics |= self.losses["actor"](batch["state"], noise)
+        descend(self.optimizers["actor"], metrics["losses/actor"] + self.args.action_penalty * metrics["losses/action"])
+        soft_update(self.target, self.critic, self.args.tau)
+        return metrics
 
-        logits = self.actor.logits(state)
-        pi_loss = actor_loss(self.critic(state, noisy_action(logits.tanh(), std, args.noise_clip)))
-        descend(self.optimizers["actor"], pi_loss + args.action_penalty * logits.square().mean())
 
-        soft_update(self.target, self.critic, args.tau)
-        return {"losses/critic": q_loss, "losses/actor": pi_loss, "charts/target_q": target.mean()}
+def compiled(losses: Callable[..., dict[str, Tensor]], args: Args) -> Callable[..., dict[str, Tensor]]:
+    """With --compile, the losses and their gradient are one graph each, which a GPU replays as a CUDA graph."""
+    if not args.compile:
+        return losses
+    if not shutil.which(os.getenv("CXX", "c++")):
+        raise UserError("--compile needs a C++ compiler. Run `apt install g++`, or leave the flag out.")
+    graph = torch.compile(losses, fullgraph=True, mode="reduce-overhead" if "cuda" in args.device else None)
+    return lambda *inputs: {name: value.clone() for name, value in graph(*inputs).items()}  # a replay overwrites them
 
 
 def adam(network: nn.Module, lr: float, beta1: float = 0.9) -> torch.optim.Adam:
     return torch.optim.Adam(network.parameters(), lr, betas=(beta1, 0.999), fused=True)
 
 
-def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
-    """One gradient step. Gradients are computed for the optimiser's own parameters and no others."""
-    optimizer.zero_grad()
-    loss.backward(inputs=optimizer.param_groups[0]["params"])
-    optimizer.step()
+def descend(optimizer: torch.optim.Optimizer, loss: Tensor, *others: torch.optim.Optimizer) -> None:
+    """One gradient step. Gradients are computed for the optimisers' own parameters and no others."""
+    for each in optimizer, *others:
+        each.zero_grad()
+    loss.backward(inputs=[parameter for each in (optimizer, *others) for parameter in each.param_groups[0]["params"]])
+    for each in optimizer, *others:
+        each.step()
 
 
 def cosine_decay(optimizer: torch.optim.Optimizer, lr: float, progress: float) -> None:
@@ -268,8 +298,8 @@ class Replay:
 
     def get(self, name: str, rows: Tensor) -> Tensor:
         column = self.columns[name]
-        places = (rows.clamp(max=self.count - 1) % self.capacity).flatten().to(column.device)
-        return column.index_select(0, places).unflatten(0, rows.shape).to(self.device)
+        places = (rows.clamp(max=self.count - 1) % self.capacity).flatten().to(column.device, non_blocking=True)
+        return column.index_select(0, places).unflatten(0, rows.shape).to(self.device, non_blocking=True)
 
     def sample(self, batch_size: int, frame_stack: int = 1) -> Tensor:
         """Rows that begin a transition and whose earlier frames have not been overwritten, drawn uniformly."""
@@ -332,7 +362,8 @@ def n_step_batch(replay: Replay, batch_size: int, n_step: int, gamma: float) -> 
     ahead = rows[:, None] + torch.arange(1, n_step + 1)  # (B, n)
     inside = ((ahead < replay.count) & (replay.age(ahead) > 0)).cumprod(dim=1)
     steps = inside.sum(dim=1)
-    weights, discount = (inside * gamma ** torch.arange(n_step)).to(replay.device), (gamma**steps).to(replay.device)
+    weights = (inside * gamma ** torch.arange(n_step)).to(replay.device, non_blocking=True)
+    discount = (gamma**steps).to(replay.device, non_blocking=True)
     return {
         "state": replay.get("state", rows),
         "action": replay.get("action", rows + 1),
@@ -348,8 +379,20 @@ ALGO = Path(__file__).stem  # a copy of this file reports under its own name
 FORMAT = 1  # of every file that a run stores
 LIBRARIES = ("torch", "numpy", "mujoco", "dm_control", "gymnasium")
 # Settings that may change when a run resumes. Of a path, what it leads to counts instead, among the run's inputs.
-FREE = re.compile("format|device|checkpoint_every|eval_.*|.*_dir|expert|segmenter")
+FREE = re.compile("format|presets|device|compile|checkpoint_every|eval_.*|.*_dir|expert|segmenter")
+PRESETS_HASH = hashlib.sha1(repr(PRESETS).encode()).hexdigest()[:8]
 STOP = threading.Event()  # set by SIGTERM and Ctrl-C while training
+
+
+def earlier_preset(run_dir: str | None, env: str, preset: str) -> dict[str, Any]:
+    """A run that began when the presets were different keeps the settings that it began with."""
+    folder = Path(run_dir or "").expanduser()
+    old = read_file(folder / "config.json") if run_dir and (folder / "checkpoint.pt").exists() else {}
+    if (old.get("env"), old.get("preset")) != (env, preset) or old.get("presets") == PRESETS_HASH:
+        return {}
+    print(f"The presets have changed since {folder} began. It keeps its own settings.")
+    kept = {name: old.get(name, default) for name, default in asdict(Args()).items() if not FREE.fullmatch(name)}
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in kept.items()}
 
 
 def parse_args(argv: list[str] | None = None) -> Args:
@@ -362,6 +405,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
     preset = given.preset if given.preset != "auto" else "quick" if device == "cpu" else "paper"
     task = envs.find_task(given.env)
     rows = [row for pattern, row in PRESETS.items() if fnmatch.fnmatch(f"{preset} {task.name}", pattern)]
+    rows.append(earlier_preset(given.run_dir, task.name, preset))
     args = tyro.cli(Args, args=argv, default=Args(**{name: value for row in rows for name, value in row.items()}))
     args.env, args.preset, args.device = task.name, preset, device
     for name, value in asdict(args).items():
@@ -436,10 +480,11 @@ class Run:
     def __init__(self, args: Args, parts: dict[str, Any], replay: Any = None, **inputs: Any) -> None:
         self.args, self.parts, self.replay, self.inputs = args, parts, replay, {"algo": ALGO, **inputs}
         self.step, self.updates, self.seconds, self.logged, self.latest = 0, 0, 0.0, 0, dict[str, int]()
-        config = {"format": FORMAT, **self.inputs, **asdict(args)}
+        config = {"format": FORMAT, "presets": PRESETS_HASH, **self.inputs, **asdict(args)}
         settings = self.settings(config)
         digest = hashlib.sha1(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:8]
-        self.dir = Path(args.run_dir or f"runs/{ALGO}/{args.env}_{args.preset}_seed{args.seed}_{digest}").expanduser()
+        name = re.sub("[:/]", "-", f"{args.env}_{args.preset}_seed{args.seed}_{digest}")
+        self.dir = Path(args.run_dir or f"runs/{ALGO}/{name}").expanduser()
         try:
             self.dir.mkdir(parents=True, exist_ok=True)
             self.lock = FileLock(self.dir / ".lock").acquire(timeout=0).lock
@@ -449,7 +494,8 @@ class Run:
             raise UserError(f"Cannot write to {self.dir} ({error.strerror}). Choose another --run-dir.") from error
         self.results = read_file(self.dir / "results.json") if (self.dir / "results.json").exists() else {}
         if self.results or (self.dir / "checkpoint.pt").exists():
-            old = self.settings(read_file(self.dir / "config.json"))
+            stored = read_file(self.dir / "config.json")
+            old, config["presets"] = self.settings(stored), stored.get("presets")
             if changed := ", ".join(sorted(name for name in old | settings if old.get(name) != settings.get(name))):
                 raise UserError(f"{self.dir} holds a run with another {changed}. Choose another --run-dir.")
             self.load()
@@ -491,8 +537,10 @@ class Run:
             for tag, value in {**metrics, **{f"charts/{name}": n for name, n in self.counts().items()}}.items():
                 self.writer.add_scalar(tag, value, self.step)
 
-    def log_return(self, name: str, value: Any) -> None:
+    def log_return(self, name: str, value: Any, success: Any = None) -> None:
         self.writer.add_scalar(f"charts/{name}", value, self.step)
+        if success not in (None, []):
+            self.writer.add_scalar(f"success/{name}", np.mean(success), self.step)
         self.latest[name] = round(value)
         self.bar.set_postfix({**self.latest, **self.counts()}, refresh=False)
 
@@ -653,7 +701,7 @@ def main(args: Args) -> None:
         reward, terminated = episode.step(action)
         replay.add(episode.age, state=episode.obs["state"], action=action, reward=reward, terminated=terminated)
         if episode.over:
-            run.log_return("episodic_return", episode.total)
+            run.log_return("episodic_return", episode.total, episode.success)
 
         if step >= args.start_steps and step % args.update_every == 0:
             if (left := args.total_steps - step) < args.decay_steps:
@@ -663,9 +711,9 @@ def main(args: Args) -> None:
             run.log_update(expert.update(batch, noise_std(step, args)))
 
         if args.eval_every and step % args.eval_every == 0:
-            returns = evaluate_states(expert.actor, args, 2)["returns"]
+            score = evaluate_states(expert.actor, args, 2)
             if not STOP.is_set():  # or it was cut short
-                run.log_return("eval_train", np.mean(returns))
+                run.log_return("eval_train", np.mean(score["returns"]), score["successes"])
 
     run.export("policy.pt2", expert.actor, state, input="state", action_repeat=args.action_repeat)
     report(run, lambda mode: evaluate_states(expert.actor, args, args.eval_episodes), overlay=None, renderer=None)

@@ -94,6 +94,8 @@ class Args:
     eval_modes: tuple[str, ...] = ("train", "color_easy", "color_hard", "video_easy", "video_hard")  # modes to score
     eval_episodes: int = 30  # episodes a mode in the final evaluation
     video_dir: str | None = None  # a folder of clips for the video modes, in place of the benchmark's
+    compile: bool = False  # torch.compile the losses, with CUDA graphs on a GPU
+    bf16: bool = False  # train the policy's convolutions in bfloat16
 
 
 # Every row whose pattern matches "preset task" applies, from the top down.
@@ -107,6 +109,15 @@ PRESETS: dict[str, dict[str, Any]] = {
     "smoke *": dict(total_steps=30, action_repeat=100, start_steps=8, batch_size=4, hidden_dim=32, mask_channels=8,
                     small_encoder=True, fast_render=True, checkpoint_every=12, eval_every=20, eval_short_episodes=1,
                     eval_modes=("train", "color_hard", "video_hard"), eval_episodes=1),
+    "* rmdb_*": dict(action_repeat=1, frame_stack=1, eval_modes=("train", "test1", "test2", "test3", "test4", "test5")),
+    "* dogb_*": dict(action_repeat=1, frame_stack=1, buffer_size=100_000,
+                     eval_modes=("train", "backgrounds", "scenarios")),
+    "* *:*": dict(action_repeat=1, eval_modes=("train",)),  # a gymnasium environment
+    "quick dogb_*": dict(action_repeat=4),
+    "smoke rmdb_*": dict(action_repeat=5, eval_modes=("train", "test1")),
+    "smoke dogb_*": dict(action_repeat=50),
+    "* rmdb_[a-z]*": dict(lam=0.01, aug="conv"),
+    "* dogb_[a-z]*": dict(lam=0.01),
 }  # fmt: skip
 MAY_BE_ZERO = {"seed", "eval_every", "lam", "beta", "alpha_start", "alpha_end", "alpha_spread", "overlay_drift"}
 MAY_BE_ZERO |= {"robot_jitter", "mask_steps"}
@@ -148,9 +159,15 @@ def random_offsets(batch_size: int, device: torch.device) -> Tensor:
 def random_conv(images: Tensor) -> Tensor:
     """Each sample passes through its own random 3×3 convolution and a sigmoid (Lee et al., 2020)."""
     batch, channels, height, width = images.shape
-    kernels = torch.randn(batch, 1, 3, 3, 3, 3, device=images.device).expand(-1, channels // 3, -1, -1, -1, -1)
-    padded = F.pad(images.reshape(1, -1, height, width), (1, 1, 1, 1), mode="replicate")  # a group for each frame
-    return F.conv2d(padded, kernels.reshape(-1, 3, 3, 3), groups=batch * channels // 3).sigmoid_().view(images.shape)
+    kernels = torch.randn(batch, 3, 3, 9, device=images.device).repeat_interleave(channels // 3, dim=0)
+    taps = kernels.permute(3, 0, 1, 2).contiguous()  # (9, frames of all samples, colours out, colours in)
+    # A matrix product for each tap, on the flattened frames: twice as fast as a grouped convolution on a CPU.
+    flat, row = F.pad(images, (1, 1, 1, 2), mode="replicate").reshape(len(kernels), 3, -1), width + 2
+    views = [flat.narrow(2, row * down + across, row * height) for down in range(3) for across in range(3)]
+    total = taps[0] @ views[0]
+    for tap, view in zip(taps[1:], views[1:], strict=True):
+        total.baddbmm_(tap, view)
+    return total.sigmoid_().view(batch, channels, height, row)[..., :width].contiguous()
 
 
 def drifting_overlay(images: Tensor, pool: Tensor, alpha: float, spread: float, drift: int) -> Tensor:
@@ -230,6 +247,20 @@ class MaskModel(nn.Module):
         return masks.view(len(images), -1, *masks.shape[2:])
 
 
+class Convolutions(nn.Sequential):
+    """Layers that may train in bfloat16. Values and actions need more digits, so nothing else does."""
+
+    def __init__(self, *layers: nn.Module, bf16: bool = False) -> None:
+        super().__init__(*layers)
+        self.bf16 = bf16
+
+    def forward(self, images: Tensor) -> Tensor:
+        if not (self.bf16 and self.training):
+            return super().forward(images)
+        with torch.autocast(images.device.type, torch.bfloat16):
+            return super().forward(images).float()
+
+
 class Student(nn.Module):
     """π: DrQ-v2's encoder and actor, from pixels in [0, 255] to actions."""
 
@@ -243,7 +274,8 @@ class Student(nn.Module):
         for index, (channels, kernel, stride) in enumerate(shapes):
             layers += [nn.Conv2d(inputs * (self.groups if index == 2 else 1), channels, kernel, stride), nn.ReLU(True)]
             inputs, size = channels, (size - kernel) // stride + 1
-        self.early, self.late = nn.Sequential(*layers[:4]), nn.Sequential(*layers[4:], nn.Flatten())
+        self.early = Convolutions(*layers[:4], bf16=args.bf16)
+        self.late = Convolutions(*layers[4:], nn.Flatten(), bf16=args.bf16)
         trunk = nn.Linear(inputs * size**2, args.feature_dim), nn.LayerNorm(args.feature_dim), nn.Tanh()
         self.head = nn.Sequential(*trunk, mlp(args.feature_dim, args.hidden_dim, action_dim), nn.Tanh())
 
@@ -310,12 +342,13 @@ class Eagle(nn.Module):
         self.mask_model = MaskModel(size, action_dim, args.mask_channels).to(args.device)
         to_device(self.student, args.device)
         self.optimizers = {"student": adam(self.student, args.lr), "mask": adam(self.mask_model, args.mask_lr)}
+        self.losses = {"mask": compiled(mask_losses, args), "student": compiled(self.student_losses, args)}
 
     def update_mask(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         args, few = self.args, slice(self.args.mask_batch_size)
         pair = torch.cat([batch["obs"][few, -3:], batch["next_frame"][few]], dim=1)
         source, target = to_unit(shift(pair, batch["offsets"][few])).chunk(2, dim=1)  # one shift, or all seems to move
-        losses = mask_losses(self.mask_model.train(), source, target, batch["label"][few])
+        losses = self.losses["mask"](self.mask_model.train(), source, target, batch["label"][few])
         descend(self.optimizers["mask"], attention_loss(losses, args.beta, args.lam, args.ae))
         return {f"losses/{name}": loss for name, loss in losses.items()}
 
@@ -337,12 +370,15 @@ class Eagle(nn.Module):
             strong = drifting_overlay(obs, pool, alpha, args.alpha_spread, args.overlay_drift)
         return obs, mask, masked_blend(random_gain(obs, args.robot_jitter) if args.robot_jitter else obs, strong, mask)
 
+    def student_losses(self, images: Tensor, label: Tensor) -> dict[str, Tensor]:
+        return {"losses/distillation": distillation_loss(self.student.from_unit(images), label)}
+
     def update_student(self, images: Tensor, label: Tensor, progress: float) -> dict[str, Tensor]:
         if self.args.lr_decay:
             cosine_decay(self.optimizers["student"], self.args.lr, progress)
-        loss = distillation_loss(self.student.from_unit(images), label)
-        descend(self.optimizers["student"], loss)
-        return {"losses/distillation": loss}
+        metrics = self.losses["student"](images, label)
+        descend(self.optimizers["student"], metrics["losses/distillation"])
+        return metrics
 
 
 def to_device(network: nn.Module, device: str) -> None:
@@ -353,11 +389,23 @@ def adam(network: nn.Module, lr: float, beta1: float = 0.9) -> torch.optim.Adam:
     return torch.optim.Adam(network.parameters(), lr, betas=(beta1, 0.999), fused=True)
 
 
-def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
-    """One gradient step. Gradients are computed for the optimiser's own parameters and no others."""
-    optimizer.zero_grad()
-    loss.backward(inputs=optimizer.param_groups[0]["params"])
-    optimizer.step()
+def compiled(losses: Callable[..., dict[str, Tensor]], args: Args) -> Callable[..., dict[str, Tensor]]:
+    """With --compile, the losses and their gradient are one graph each, which a GPU replays as a CUDA graph."""
+    if not args.compile:
+        return losses
+    if not shutil.which(os.getenv("CXX", "c++")):
+        raise UserError("--compile needs a C++ compiler. Run `apt install g++`, or leave the flag out.")
+    graph = torch.compile(losses, fullgraph=True, mode="reduce-overhead" if "cuda" in args.device else None)
+    return lambda *inputs: {name: value.clone() for name, value in graph(*inputs).items()}  # a replay overwrites them
+
+
+def descend(optimizer: torch.optim.Optimizer, loss: Tensor, *others: torch.optim.Optimizer) -> None:
+    """One gradient step. Gradients are computed for the optimisers' own parameters and no others."""
+    for each in optimizer, *others:
+        each.zero_grad()
+    loss.backward(inputs=[parameter for each in (optimizer, *others) for parameter in each.param_groups[0]["params"]])
+    for each in optimizer, *others:
+        each.step()
 
 
 def cosine_decay(optimizer: torch.optim.Optimizer, lr: float, progress: float) -> None:
@@ -401,8 +449,8 @@ class Replay:
 
     def get(self, name: str, rows: Tensor) -> Tensor:
         column = self.columns[name]
-        places = (rows.clamp(max=self.count - 1) % self.capacity).flatten().to(column.device)
-        return column.index_select(0, places).unflatten(0, rows.shape).to(self.device)
+        places = (rows.clamp(max=self.count - 1) % self.capacity).flatten().to(column.device, non_blocking=True)
+        return column.index_select(0, places).unflatten(0, rows.shape).to(self.device, non_blocking=True)
 
     def sample(self, batch_size: int, frame_stack: int = 1) -> Tensor:
         """Rows that begin a transition and whose earlier frames have not been overwritten, drawn uniformly."""
@@ -493,8 +541,20 @@ ALGO = Path(__file__).stem  # a copy of this file reports under its own name
 FORMAT = 1  # of every file that a run stores
 LIBRARIES = ("torch", "numpy", "mujoco", "dm_control", "gymnasium")
 # Settings that may change when a run resumes. Of a path, what it leads to counts instead, among the run's inputs.
-FREE = re.compile("format|device|checkpoint_every|eval_.*|.*_dir|expert|segmenter")
+FREE = re.compile("format|presets|device|compile|checkpoint_every|eval_.*|.*_dir|expert|segmenter")
+PRESETS_HASH = hashlib.sha1(repr(PRESETS).encode()).hexdigest()[:8]
 STOP = threading.Event()  # set by SIGTERM and Ctrl-C while training
+
+
+def earlier_preset(run_dir: str | None, env: str, preset: str) -> dict[str, Any]:
+    """A run that began when the presets were different keeps the settings that it began with."""
+    folder = Path(run_dir or "").expanduser()
+    old = read_file(folder / "config.json") if run_dir and (folder / "checkpoint.pt").exists() else {}
+    if (old.get("env"), old.get("preset")) != (env, preset) or old.get("presets") == PRESETS_HASH:
+        return {}
+    print(f"The presets have changed since {folder} began. It keeps its own settings.")
+    kept = {name: old.get(name, default) for name, default in asdict(Args()).items() if not FREE.fullmatch(name)}
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in kept.items()}
 
 
 def parse_args(argv: list[str] | None = None) -> Args:
@@ -507,6 +567,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
     preset = given.preset if given.preset != "auto" else "quick" if device == "cpu" else "paper"
     task = envs.find_task(given.env)
     rows = [row for pattern, row in PRESETS.items() if fnmatch.fnmatch(f"{preset} {task.name}", pattern)]
+    rows.append(earlier_preset(given.run_dir, task.name, preset))
     args = tyro.cli(Args, args=argv, default=Args(**{name: value for row in rows for name, value in row.items()}))
     args.env, args.preset, args.device = task.name, preset, device
     for name, value in asdict(args).items():
@@ -581,10 +642,11 @@ class Run:
     def __init__(self, args: Args, parts: dict[str, Any], replay: Any = None, **inputs: Any) -> None:
         self.args, self.parts, self.replay, self.inputs = args, parts, replay, {"algo": ALGO, **inputs}
         self.step, self.updates, self.seconds, self.logged, self.latest = 0, 0, 0.0, 0, dict[str, int]()
-        config = {"format": FORMAT, **self.inputs, **asdict(args)}
+        config = {"format": FORMAT, "presets": PRESETS_HASH, **self.inputs, **asdict(args)}
         settings = self.settings(config)
         digest = hashlib.sha1(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:8]
-        self.dir = Path(args.run_dir or f"runs/{ALGO}/{args.env}_{args.preset}_seed{args.seed}_{digest}").expanduser()
+        name = re.sub("[:/]", "-", f"{args.env}_{args.preset}_seed{args.seed}_{digest}")
+        self.dir = Path(args.run_dir or f"runs/{ALGO}/{name}").expanduser()
         try:
             self.dir.mkdir(parents=True, exist_ok=True)
             self.lock = FileLock(self.dir / ".lock").acquire(timeout=0).lock
@@ -594,7 +656,8 @@ class Run:
             raise UserError(f"Cannot write to {self.dir} ({error.strerror}). Choose another --run-dir.") from error
         self.results = read_file(self.dir / "results.json") if (self.dir / "results.json").exists() else {}
         if self.results or (self.dir / "checkpoint.pt").exists():
-            old = self.settings(read_file(self.dir / "config.json"))
+            stored = read_file(self.dir / "config.json")
+            old, config["presets"] = self.settings(stored), stored.get("presets")
             if changed := ", ".join(sorted(name for name in old | settings if old.get(name) != settings.get(name))):
                 raise UserError(f"{self.dir} holds a run with another {changed}. Choose another --run-dir.")
             self.load()
@@ -636,8 +699,10 @@ class Run:
             for tag, value in {**metrics, **{f"charts/{name}": n for name, n in self.counts().items()}}.items():
                 self.writer.add_scalar(tag, value, self.step)
 
-    def log_return(self, name: str, value: Any) -> None:
+    def log_return(self, name: str, value: Any, success: Any = None) -> None:
         self.writer.add_scalar(f"charts/{name}", value, self.step)
+        if success not in (None, []):
+            self.writer.add_scalar(f"success/{name}", np.mean(success), self.step)
         self.latest[name] = round(value)
         self.bar.set_postfix({**self.latest, **self.counts()}, refresh=False)
 
@@ -805,14 +870,14 @@ def evaluate(policy: nn.Module, args: Args, mode: str, episodes: int, video: Pat
 
 def short_evaluation(run: Run, policy: nn.Module) -> None:
     for mode in run.args.eval_modes:
-        returns = evaluate(policy, run.args, mode, run.args.eval_short_episodes)["returns"]
+        score = evaluate(policy, run.args, mode, run.args.eval_short_episodes)
         if STOP.is_set():  # it was cut short
             return
-        run.log_return(f"eval_{mode}", np.mean(returns))
+        run.log_return(f"eval_{mode}", np.mean(score["returns"]), score["successes"])
 
 
 def final_evaluation(run: Run, policy: nn.Module, pixels: Any, overlays: envs.Overlays | None, **notes: Any) -> None:
-    args, notes["renderer"] = run.args, envs.renderer()
+    args, notes["renderer"] = run.args, envs.renderer_of(run.args.env)
     if overlays and overlays.skipped:
         print(f"Skipped {len(overlays.skipped)} unreadable overlay pictures, {min(overlays.skipped)} for one.")
     run.export("policy.pt2", policy, pixels, input="pixels", action_repeat=args.action_repeat)
@@ -842,7 +907,8 @@ def draw_panel(run: Run, *views: Tensor) -> None:
 
 def produce(run: Run, script: str, product: str, flags: dict[str, Any]) -> Path:
     """A file that another script makes, from the cache under runs/ or made now. The run keeps a copy to resume with."""
-    folder, kept = Path("runs", script, "_".join(f"{k}-{v}" for k, v in flags.items())), run.dir / f"{script}.pt2"
+    key = re.sub("[:/]", "-", "_".join(f"{k}-{v}" for k, v in flags.items()))
+    folder, kept = Path("runs", script, key), run.dir / f"{script}.pt2"
     if run.step > 0:
         return kept
     folder.mkdir(parents=True, exist_ok=True)
@@ -882,26 +948,29 @@ def load_expert(path: Path, args: Args) -> nn.Module:
         raise UserError(f"{path} is {found}. Leave out --expert, or train one with drqv2_expert.py {wanted}.")
     expert = move_to_device_pass(stored["program"], args.device).module()
     with envs.make_env(args.env, "train", args.seed + 42, args.action_repeat, pixels=False) as env:
-        score = np.mean([play(env, lambda obs: act(expert, obs["state"], args.device)).total for _ in range(3)])
-    if score < 500:
-        print(f"warning: the expert scores only {score:.0f}, which caps the student. See --expert.", file=sys.stderr)
+        trial = scores([play(env, lambda obs: act(expert, obs["state"], args.device)) for _ in range(5)], env)
+    score, low = (np.mean(trial["successes"]), 0.5) if trial["successes"] else (np.mean(trial["returns"]), 500)
+    if score < low and (trial["successes"] or envs.find_task(args.env).benchmark == "DMC-GB"):  # others have no scale
+        print(f"warning: the expert scores only {score:.3g}, which caps the student. See --expert.", file=sys.stderr)
     return expert
 
 
 def score_mask(agent: Eagle) -> dict[str, float]:
-    """The mask's mean on and off the bodies that can move, over an episode. Segmentation scores; it never trains."""
+    """The mask's mean on and off the robot, and on each region that a task names. Segmentation never trains it."""
     args, masks, truths = agent.args, [], []
     with pixel_env(args, "train", fast=False) as env:
+        scene: Any = env.unwrapped
 
         def policy(obs: dict[str, np.ndarray]) -> np.ndarray:
-            frame = to_unit(torch.as_tensor(obs["pixels"][None, -3:], device=args.device))
+            frame, robot = to_unit(torch.as_tensor(obs["pixels"][None, -3:], device=args.device)), scene.segment()
             masks.append(upsample(agent.mask_model(frame))[0, 0].cpu().numpy())
-            truths.append(env.get_wrapper_attr("segment")())
+            truths.append({"on_robot": robot, "off_robot": ~robot, **getattr(scene, "regions", dict)()})
             return act(agent.student, obs["pixels"], args.device)
 
-        play(env, policy)
-    mask, truth = np.stack(masks), np.stack(truths)
-    return {"on_robot": float(mask[truth].mean()), "off_robot": float(mask[~truth].mean()), "frames": len(mask)}
+        while len(masks) < 250 / args.action_repeat and hasattr(scene, "segment"):  # whole episodes
+            play(env, policy)
+    seen = {name: np.stack([truth[name] for truth in truths]) for name in (truths[0] if truths else ())}
+    return {**{name: float(np.stack(masks)[at].mean()) for name, at in seen.items() if at.any()}, "frames": len(masks)}
 
 
 # ------------------------------------------------------ Main ------------------------------------------------------
@@ -934,7 +1003,7 @@ def main(args: Args) -> None:
         episode.step(act(agent.student, episode.obs["pixels"], args.device) if student_turn else label())
         replay.add(episode.age, frame=episode.obs["pixels"][-3:], label=label())
         if episode.over:
-            run.log_return("episodic_return" if student_turn else "expert_return", episode.total)
+            run.log_return("episodic_return" if student_turn else "expert_return", episode.total, episode.success)
 
         if step >= args.start_steps and step % args.update_every == 0:
             settled, progress = 0 < args.mask_steps < step, step / args.total_steps

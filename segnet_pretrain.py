@@ -71,6 +71,9 @@ PRESETS: dict[str, dict[str, Any]] = {
     "smoke *": dict(
         tasks=("cartpole_swingup",), images=6, total_steps=30, batch_size=4, channels=8, checkpoint_every=12
     ),
+    "* rmdb_*": dict(tasks=("rmdb_reach", "rmdb_push", "rmdb_pegbox", "rmdb_hammer")),
+    "* dogb_drawer": dict(tasks=("dogb_drawer",)),
+    "* dogb_drawer_isaac": dict(tasks=("dogb_drawer_isaac",)),
 }
 MAY_BE_ZERO = {"seed"}
 AT_MOST_ONE = {"keep"}
@@ -183,11 +186,13 @@ def adam(network: nn.Module, lr: float, beta1: float = 0.9) -> torch.optim.Adam:
     return torch.optim.Adam(network.parameters(), lr, betas=(beta1, 0.999), fused=True)
 
 
-def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
-    """One gradient step. Gradients are computed for the optimiser's own parameters and no others."""
-    optimizer.zero_grad()
-    loss.backward(inputs=optimizer.param_groups[0]["params"])
-    optimizer.step()
+def descend(optimizer: torch.optim.Optimizer, loss: Tensor, *others: torch.optim.Optimizer) -> None:
+    """One gradient step. Gradients are computed for the optimisers' own parameters and no others."""
+    for each in optimizer, *others:
+        each.zero_grad()
+    loss.backward(inputs=[parameter for each in (optimizer, *others) for parameter in each.param_groups[0]["params"]])
+    for each in optimizer, *others:
+        each.step()
 
 
 def cosine_decay(optimizer: torch.optim.Optimizer, lr: float, progress: float) -> None:
@@ -198,13 +203,18 @@ def cosine_decay(optimizer: torch.optim.Optimizer, lr: float, progress: float) -
 
 
 def draw_frames(task: str, count: int, seed: int) -> tuple[Tensor, Tensor]:
-    """Frames under random actions, twenty to an episode, and the simulator's segmentation of each."""
-    frames, truths = [], []
-    with envs.make_env(task, seed=seed, action_repeat=25, frame_stack=1) as env:
+    """Frames under random actions, twenty to an episode, and the simulator's segmentation, if it has one."""
+    frames, truths, ends = [], [], [False]
+    repeat = 25 if envs.find_task(task).benchmark in ("DMC-GB", "DOGB") else 2
+    with envs.make_env(task, seed=seed, action_repeat=repeat, frame_stack=1) as env:
+        segment = getattr(env.unwrapped, "segment", lambda: np.zeros(frames[0].shape[1:], bool))
         for index in range(count):
-            obs = env.step(env.action_space.sample())[0] if index % 20 else env.reset()[0]
+            if index % 20 and not any(ends):
+                obs, _, *ends, _ = env.step(env.action_space.sample())
+            else:
+                obs, ends = env.reset()[0], [False]
             frames.append(obs["pixels"])
-            truths.append(env.get_wrapper_attr("segment")())
+            truths.append(segment())
     return torch.from_numpy(np.stack(frames)), torch.from_numpy(np.stack(truths))
 
 
@@ -213,6 +223,8 @@ def build_image_set(tasks: list[str], args: Args) -> dict[str, Tensor]:
     parts, generator = [], torch.Generator().manual_seed(args.seed)
     for index, task in enumerate(tqdm(tasks, "image set", unit="task")):
         frames, truths = draw_frames(task, args.images, args.seed)
+        if args.labels == "simulator" and not truths.any():
+            raise UserError(f"{task} has no segmentation. Give it a segment() method, or use --labels color.")
         labels = truths if args.labels == "simulator" else torch.stack([color_labels(frame) for frame in frames])
         kept = plausible(labels, round(args.keep * args.images))
         kept = kept[torch.randperm(len(kept), generator=generator)]
@@ -224,6 +236,8 @@ def choose_tasks(args: Args) -> list[str]:
     tasks = list(dict.fromkeys(envs.find_task(task).name for task in args.tasks))
     tasks += [] if args.env.split("_")[0] in {task.split("_")[0] for task in tasks} else [args.env]
     size = envs.find_task(args.env).image_size
+    if others := [task for task in tasks if envs.find_task(task).image_size != size]:
+        raise UserError(f"{others[0]} does not have {size} px frames, as {args.env} has. Change --tasks or --env.")
     if round(args.keep * args.images) < 2 or not 8 <= args.crop <= size or args.batch_size < 2:
         raise UserError(
             f"Keep 2 or more --images a task, and give a --crop from 8 to {size} and a --batch-size above 1."
@@ -237,8 +251,20 @@ ALGO = Path(__file__).stem  # a copy of this file reports under its own name
 FORMAT = 1  # of every file that a run stores
 LIBRARIES = ("torch", "numpy", "mujoco", "dm_control", "gymnasium")
 # Settings that may change when a run resumes. Of a path, what it leads to counts instead, among the run's inputs.
-FREE = re.compile("format|device|checkpoint_every|eval_.*|.*_dir|expert|segmenter")
+FREE = re.compile("format|presets|device|compile|checkpoint_every|eval_.*|.*_dir|expert|segmenter")
+PRESETS_HASH = hashlib.sha1(repr(PRESETS).encode()).hexdigest()[:8]
 STOP = threading.Event()  # set by SIGTERM and Ctrl-C while training
+
+
+def earlier_preset(run_dir: str | None, env: str, preset: str) -> dict[str, Any]:
+    """A run that began when the presets were different keeps the settings that it began with."""
+    folder = Path(run_dir or "").expanduser()
+    old = read_file(folder / "config.json") if run_dir and (folder / "checkpoint.pt").exists() else {}
+    if (old.get("env"), old.get("preset")) != (env, preset) or old.get("presets") == PRESETS_HASH:
+        return {}
+    print(f"The presets have changed since {folder} began. It keeps its own settings.")
+    kept = {name: old.get(name, default) for name, default in asdict(Args()).items() if not FREE.fullmatch(name)}
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in kept.items()}
 
 
 def parse_args(argv: list[str] | None = None) -> Args:
@@ -251,6 +277,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
     preset = given.preset if given.preset != "auto" else "quick" if device == "cpu" else "paper"
     task = envs.find_task(given.env)
     rows = [row for pattern, row in PRESETS.items() if fnmatch.fnmatch(f"{preset} {task.name}", pattern)]
+    rows.append(earlier_preset(given.run_dir, task.name, preset))
     args = tyro.cli(Args, args=argv, default=Args(**{name: value for row in rows for name, value in row.items()}))
     args.env, args.preset, args.device = task.name, preset, device
     for name, value in asdict(args).items():
@@ -325,10 +352,11 @@ class Run:
     def __init__(self, args: Args, parts: dict[str, Any], replay: Any = None, **inputs: Any) -> None:
         self.args, self.parts, self.replay, self.inputs = args, parts, replay, {"algo": ALGO, **inputs}
         self.step, self.updates, self.seconds, self.logged, self.latest = 0, 0, 0.0, 0, dict[str, int]()
-        config = {"format": FORMAT, **self.inputs, **asdict(args)}
+        config = {"format": FORMAT, "presets": PRESETS_HASH, **self.inputs, **asdict(args)}
         settings = self.settings(config)
         digest = hashlib.sha1(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:8]
-        self.dir = Path(args.run_dir or f"runs/{ALGO}/{args.env}_{args.preset}_seed{args.seed}_{digest}").expanduser()
+        name = re.sub("[:/]", "-", f"{args.env}_{args.preset}_seed{args.seed}_{digest}")
+        self.dir = Path(args.run_dir or f"runs/{ALGO}/{name}").expanduser()
         try:
             self.dir.mkdir(parents=True, exist_ok=True)
             self.lock = FileLock(self.dir / ".lock").acquire(timeout=0).lock
@@ -338,7 +366,8 @@ class Run:
             raise UserError(f"Cannot write to {self.dir} ({error.strerror}). Choose another --run-dir.") from error
         self.results = read_file(self.dir / "results.json") if (self.dir / "results.json").exists() else {}
         if self.results or (self.dir / "checkpoint.pt").exists():
-            old = self.settings(read_file(self.dir / "config.json"))
+            stored = read_file(self.dir / "config.json")
+            old, config["presets"] = self.settings(stored), stored.get("presets")
             if changed := ", ".join(sorted(name for name in old | settings if old.get(name) != settings.get(name))):
                 raise UserError(f"{self.dir} holds a run with another {changed}. Choose another --run-dir.")
             self.load()
@@ -380,8 +409,10 @@ class Run:
             for tag, value in {**metrics, **{f"charts/{name}": n for name, n in self.counts().items()}}.items():
                 self.writer.add_scalar(tag, value, self.step)
 
-    def log_return(self, name: str, value: Any) -> None:
+    def log_return(self, name: str, value: Any, success: Any = None) -> None:
         self.writer.add_scalar(f"charts/{name}", value, self.step)
+        if success not in (None, []):
+            self.writer.add_scalar(f"success/{name}", np.mean(success), self.step)
         self.latest[name] = round(value)
         self.bar.set_postfix({**self.latest, **self.counts()}, refresh=False)
 
@@ -444,13 +475,16 @@ def score_held_out(run: Run, network: SegNet, test: dict[str, Tensor], tasks: li
     """Prints and stores the IoUs, and draws two images a task: frame, label, prediction, simulator."""
     masks = torch.cat([network.eval()(frames.to(run.args.device)).cpu() for frames in test["frames"].split(16)])
     groups = {task: test["tasks"] == index for index, task in enumerate(tasks)} | {"all": test["tasks"] >= 0}
-    table = {}
+    table: dict[str, dict[str, Any]] = {}
     print(f"\n{'held-out IoU':<20}{'labels':>8}{'simulator':>11}{'images':>8}")
     for name, among in groups.items():
-        labels, truths = iou(masks[among], test["labels"][among]), iou(masks[among], test["truths"][among])
+        labels = iou(masks[among], test["labels"][among])
+        truths = iou(masks[among], test["truths"][among]) if test["truths"][among].any() else None
         table[name] = {"labels": labels, "simulator": truths, "images": int(among.sum())}
-        print(f"{name:<20}{labels:8.3f}{truths:11.3f}{int(among.sum()):8}")
-    write_file(run.dir / "results.json", {**run.summary(), "iou": table, "renderer": envs.renderer()})
+        print(f"{name:<20}{labels:8.3f}{math.nan if truths is None else truths:11.3f}{int(among.sum()):8}")
+    if (own := table.get(run.args.env, table["all"])["simulator"]) is not None and own < 0.3:
+        print("warning: these masks miss the robot. See examples.png, and try --labels simulator.", file=sys.stderr)
+    write_file(run.dir / "results.json", {**run.summary(), "iou": table, "renderer": envs.renderer_of(run.args.env)})
 
     shown = torch.cat([groups[task].nonzero()[:2, 0] for task in tasks])
     rows = [test["frames"][shown].permute(0, 2, 3, 1).flip(3)]
@@ -464,7 +498,7 @@ def score_held_out(run: Run, network: SegNet, test: dict[str, Tensor], tasks: li
 def main(args: Args) -> None:
     tasks = choose_tasks(args)
     prepare_torch(args.seed)
-    envs.renderer()
+    envs.renderer_of(args.env)
     network = SegNet(args.channels)
     to_device(network, args.device)
     optimizer = adam(network, args.lr)

@@ -6,7 +6,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import wrappers
 
-from envs import data
+from envs import data, external
 from envs.distracting import Distractions
 from envs.dmcgb import RandomColors, VideoBackground
 from envs.errors import UserError
@@ -14,17 +14,26 @@ from envs.gl import renderer
 from envs.overlays import Overlays
 from envs.tasks import Task, find_task
 
-__all__ = ["Overlays", "Task", "UserError", "data_label", "find_task", "make_env", "renderer"]
+__all__ = ["Overlays", "Task", "UserError", "data_label", "find_task", "make_env", "renderer", "renderer_of"]
 
 gym.register("fovea/Suite-v0", "envs.dmc:SuiteEnv", disable_env_checker=True)
+for _name, _entry_point in {
+    "rmdb_reach": "envs.rmdb:Reach",
+    "rmdb_push": "envs.rmdb:Push",
+    "rmdb_pegbox": "envs.rmdb:PegBox",
+    "rmdb_hammer": "envs.rmdb:Hammer",
+    "dogb_drawer": "envs.dogb_mujoco:MujocoDrawer",
+    "dogb_drawer_isaac": "envs.dogb_isaac:IsaacDrawer",
+}.items():
+    gym.register(f"fovea/{_name}-v0", _entry_point, disable_env_checker=True)
 
 
 def make_env(
     task: str,
     mode: str = "train",
     seed: int = 0,
-    action_repeat: int = 2,
-    frame_stack: int = 3,
+    action_repeat: int | None = None,
+    frame_stack: int | None = None,
     pixels: bool = True,
     *,
     fast_render: bool = False,
@@ -34,29 +43,48 @@ def make_env(
 
     Observations are {"state": float32 (S,), "pixels": uint8 (3 * frame_stack, H, W), oldest frame first}; without
     `pixels` only the state, and no GL context is made. `fast_render` draws coarser shapes and shadows, for training
-    only. `video_dir` is a folder of clips that takes the place of the benchmark's in the video modes.
+    only. `video_dir` is a folder of clips that takes the place of the benchmark's in the video modes. By default DMC-GB
+    repeats an action twice and stacks three frames, and RMDB and DOGB do neither.
     """
     found = find_task(task)
     mode = found.mode(mode)
+    action_repeat = found.action_repeat if action_repeat is None else action_repeat
+    frame_stack = found.frame_stack if frame_stack is None else frame_stack
     if min(action_repeat, frame_stack) < 1 or not 0 <= seed < 2**32:
         raise UserError("action_repeat and frame_stack must be at least 1, and seed between 0 and 2**32 - 1.")
-    if pixels:
-        renderer()
-    drawing = {"render_mode": "rgb_array" if pixels else None, "size": found.image_size, "fast_render": fast_render}
-    env = gym.make("fovea/Suite-v0", task=found.name, **drawing)  # type: ignore[arg-type]
+    env, dmcgb = _simulator(found, mode, pixels, fast_render), pixels and found.benchmark == "DMC-GB"
     try:
-        if pixels and mode.startswith("distracting"):
+        if dmcgb and mode.startswith("distracting"):
             env = Distractions(env, float(mode.removeprefix("distracting_")))
         env = wrappers.RepeatAction(env, action_repeat)
-        if pixels and mode.startswith("color"):
+        if dmcgb and mode.startswith("color"):
             env = RandomColors(env, data.color_table(mode))
-        if pixels and mode.startswith("video"):
+        if dmcgb and mode.startswith("video"):
             env = VideoBackground(env, data.video_clips(mode, video_dir), floor=mode == "video_hard")
         env = _stack_pixels(env, frame_stack) if pixels else _state_only(env)
     except UserError:
         env.close()
         raise
     return _SeedFirstReset(env, seed)
+
+
+def renderer_of(task: str) -> str:
+    """What draws a task's frames. For a MuJoCo task, this finds a GL back end or says what to install."""
+    found = find_task(task)
+    if found.benchmark == "gymnasium":
+        return "the environment's own"
+    return "Isaac Sim" if found.name == "dogb_drawer_isaac" else renderer()
+
+
+def _simulator(task: Task, mode: str, pixels: bool, fast_render: bool) -> gym.Env:
+    if pixels:
+        renderer_of(task.name)
+    if task.benchmark == "gymnasium":
+        return external.make(task.name, mode, pixels, task.image_size)
+    drawing: dict[str, Any] = {"render_mode": "rgb_array" if pixels else None, "size": task.image_size}
+    if task.benchmark == "DMC-GB":
+        return gym.make("fovea/Suite-v0", task=task.name, fast_render=fast_render, **drawing)
+    return gym.make(f"fovea/{task.name}-v0", mode=mode, **drawing)
 
 
 def data_label(env: gym.Env) -> str:

@@ -1,5 +1,6 @@
 """python -m envs list | preview TASK | download NAME"""
 
+import re
 import sys
 from pathlib import Path
 from typing import Literal
@@ -9,12 +10,15 @@ import numpy as np
 import tyro
 
 from envs import UserError, data_label, download, find_task, make_env
-from envs.tasks import MODES, suite_tasks
+from envs.tasks import MANIPULATION, MODES, suite_tasks
 
 
 def list_tasks() -> None:
     """Prints the tasks and their modes."""
-    print("Tasks:", *suite_tasks(), "\n\nModes:", *MODES["DMC-GB"])
+    for benchmark, modes in MODES.items():
+        tasks = [name for name, task in MANIPULATION.items() if task.benchmark == benchmark] or suite_tasks()
+        print(f"{benchmark}\nTasks:", *tasks, "\nModes:", *modes, "\n")
+    print("Your own gymnasium environment: module:Id-v0")
 
 
 def preview(
@@ -30,7 +34,7 @@ def preview(
         video_dir: a folder of clips for the video modes.
     """
     found, columns = find_task(task), []
-    for mode in [found.mode(mode) for mode in modes or MODES[found.benchmark]]:
+    for mode in [found.mode(mode) for mode in modes or found.all_modes()]:
         with make_env(task, mode, seed, frame_stack=1, video_dir=video_dir) as env:
             frames = np.concatenate([env.reset()[0]["pixels"] for _ in range(2)], axis=1)
             print(f"{mode}: {data_label(env)}")
@@ -42,7 +46,7 @@ def preview(
     across = min(len(columns), 7)
     columns += [np.full_like(columns[0], 255)] * (-len(columns) % across)
     sheet = np.vstack([np.hstack(columns[start : start + across]) for start in range(0, len(columns), across)])
-    out = out or Path(f"{found.name}.png")
+    out = out or Path(re.sub("[:/]", "-", f"{found.name}.png"))
     out.write_bytes(cv2.imencode(".png", sheet)[1].tobytes())
     print(f"Wrote {out}")
 

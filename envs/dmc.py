@@ -5,13 +5,11 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from envs.errors import UserError
+from envs.simulated import MujocoScene, checked
 from envs.tasks import suite_tasks
 
 
-class SuiteEnv(gym.Env):
-    metadata = {"render_modes": ["rgb_array"], "render_fps": 25}  # noqa: RUF012
-
+class SuiteEnv(MujocoScene):
     def __init__(self, task: str, render_mode: str | None = None, size: int = 84, fast_render: bool = False) -> None:
         domain, name = suite_tasks()[task]
         from dm_control import suite
@@ -40,46 +38,11 @@ class SuiteEnv(gym.Env):
         return _flatten(self.suite_env.reset().observation), {}
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict]:
-        if not np.isfinite(action).all():
-            raise UserError("The action is not finite: the policy has diverged. Try a lower learning rate.")
-        step = self.suite_env.step(self._centre + self._radius * np.clip(action, -1, 1))
+        step = self.suite_env.step(self._centre + self._radius * checked(action))
         self._frames += 1
         terminated = bool(step.last() and step.discount == 0)
         truncated = not terminated and (step.last() or self._frames >= 1000)  # lqr has no time limit of its own
         return _flatten(step.observation), float(step.reward), terminated, truncated, {}
-
-    def render(self) -> Any:
-        return np.ascontiguousarray(self.physics.render(self.size, self.size, camera_id=0))
-
-    def segment(self) -> np.ndarray:
-        """bool (H, W): the pixels of bodies that can move, according to the simulator."""
-        import mujoco
-
-        model = self.physics.model
-        ids, kinds = np.moveaxis(self.physics.render(self.size, self.size, camera_id=0, segmentation=True), 2, 0)
-        mask = np.zeros(ids.shape, bool)
-        for kind, bodies in (
-            (mujoco.mjtObj.mjOBJ_GEOM, model.geom_bodyid),
-            (mujoco.mjtObj.mjOBJ_SITE, model.site_bodyid),
-        ):
-            shown = kinds == int(kind)
-            mask[shown] = model.body_weldid[bodies[ids[shown]]] != 0
-        return mask
-
-    def paint(self, texture: str, pixels: np.ndarray) -> None:
-        """Replaces a texture's pixels, in the model and in this environment's own GL context."""
-        import mujoco
-
-        model, contexts = self.physics.model, self.physics.contexts
-        index = model.name2id(texture, "texture")
-        model.tex_data[model.tex_adr[index] :][: pixels.size] = pixels.ravel()
-        with contexts.gl.make_current() as context:
-            context.call(mujoco.mjr_uploadTexture, model.ptr, contexts.mujoco.ptr, index)
-
-    def close(self) -> None:
-        if self.physics is not None:
-            self.physics.free()
-            self.physics = None
 
 
 def _flatten(observation: dict[str, Any]) -> np.ndarray:

@@ -19,7 +19,6 @@ from envs import dogb
 from envs import dogb_scene as scene
 from envs.errors import UserError
 
-SUBSTEPS, ARMATURE = 4, 0.1
 FRANKA = "/Isaac/Robots/FrankaRobotics/FrankaPanda/franka.usd"
 FRANKA_VARIANTS = [("Gripper", "AlternateFinger"), ("Mesh", "Performance")]
 SUBFRAMES, SUBFRAMES_AFTER_JUMP = 2, 16  # the renderer blends in earlier frames; more passes wash them out
@@ -91,12 +90,12 @@ class _World:
                 "to a local copy of NVIDIA's assets: the folder that holds Isaac/ and NVIDIA/."
             ) from error
         usd.build(self.stage)
-        self.manager.setup_simulation(dt=1 / (dogb.RATE * SUBSTEPS), device="cpu")
+        self.manager.setup_simulation(dt=1 / (dogb.RATE * dogb.SUBSTEPS), device="cpu")
         self.app.update()
         self.arm, self.cabinet, self.hand = Articulation(usd.ARM), Articulation(usd.CABINET), RigidPrim(usd.HAND)
         self.manager.initialize_physics()
         self.arm.set_link_enabled_gravities([False])
-        self.arm.set_dof_armatures([ARMATURE])
+        self.arm.set_dof_armatures([dogb.ARMATURE])
         self.dofs = [self.arm.dof_names.index(name) for name in usd.JOINTS]
 
         self.user: IsaacDrawer | None = None  # whose state is on the stage
@@ -118,7 +117,7 @@ class _World:
 
     def advance(self, targets: np.ndarray) -> None:
         self.arm.set_dof_position_targets(targets[None], dof_indices=self.dofs)
-        self.manager.step(steps=SUBSTEPS)
+        self.manager.step(steps=dogb.SUBSTEPS)
 
     def read(self) -> dogb.Reading:
         def row(batch: Any) -> np.ndarray:

@@ -1,7 +1,9 @@
 """Which tasks and modes exist, and what users may call them."""
 
+import importlib.util
 from dataclasses import dataclass
 
+from envs import external
 from envs.errors import UserError, nearest
 from envs.gl import import_dm_control
 
@@ -17,18 +19,32 @@ MODES = {
 @dataclass(frozen=True)
 class Task:
     name: str  # the one spelling that folders and results use
-    benchmark: str  # a key of MODES
+    benchmark: str  # a key of MODES, or "gymnasium" for a user's own environment
     image_size: int = 84
+    action_repeat: int = 2  # what `make_env` uses unless told otherwise
+    frame_stack: int = 3
+    modes: tuple[str, ...] = ()  # of a task that belongs to no benchmark
+
+    def all_modes(self) -> tuple[str, ...]:
+        return self.modes or MODES[self.benchmark]
 
     def mode(self, name: str) -> str:
         """The proper spelling of one of this task's modes."""
-        mode, modes = _plain(name), MODES[self.benchmark]
+        mode, modes = _plain(name), self.all_modes()
+        if name in modes:
+            return name
         if mode in modes:
             return mode
         for benchmark, others in MODES.items():
             if mode in others:
                 raise UserError(f"Mode {mode} belongs to {benchmark}. {self.name} has: {', '.join(modes)}.")
         raise UserError(f"Unknown mode {name!r}. Did you mean {nearest(mode, modes)}?")
+
+
+MANIPULATION = {
+    **{f"rmdb_{name}": Task(f"rmdb_{name}", "RMDB", 84, 1, 1) for name in ("reach", "push", "pegbox", "hammer")},
+    **{name: Task(name, "DOGB", 128, 1, 1) for name in ("dogb_drawer", "dogb_drawer_isaac")},
+}
 
 
 def _plain(name: str) -> str:
@@ -44,9 +60,14 @@ def suite_tasks() -> dict[str, tuple[str, str]]:
 
 
 def find_task(name: str) -> Task:
-    """The task that `name` means, whatever its case and dashes."""
-    known = suite_tasks()
+    """The task that `name` means, whatever its case and dashes. `module:Id-v0` is a gymnasium environment."""
+    if ":" in name:
+        return Task(name, "gymnasium", 84, 1, 3, external.modes(name))
+    known = [*suite_tasks(), *MANIPULATION]
     plain = {"cup_catch": "ball_in_cup_catch"}.get(_plain(name), _plain(name))
     if plain not in known:
         raise UserError(f"Unknown task {name!r}. Did you mean {nearest(plain, known)}? See `python -m envs list`.")
-    return Task(plain, "DMC-GB")
+    if plain == "dogb_drawer_isaac" and importlib.util.find_spec("isaacsim") is None:
+        needs = 'needs Isaac Sim 6, Python 3.12 and an RTX GPU: `pip install -e ".[isaac]"` in the checkout'
+        raise UserError(f"{plain} {needs}. Or use dogb_drawer, the same task in MuJoCo.")
+    return MANIPULATION.get(plain) or Task(plain, "DMC-GB")
