@@ -92,7 +92,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "* *:*": dict(action_repeat=1),  # a gymnasium environment
     "quick rmdb_*": dict(total_steps=12_000, gamma=0.9, noise_start=0.6, noise_end=0.2, noise_steps=5000,
                          hidden_dim=128, decay_steps=4000, eval_episodes=100),
-    "quick rmdb_push": dict(total_steps=80_000, gamma=0.95, noise_steps=20_000, decay_steps=30_000),
+    "quick rmdb_push": dict(total_steps=50_000, gamma=0.93, noise_start=0.5, noise_steps=10_000, action_penalty=0.01,
+                            decay_steps=20_000),
     "quick dogb_*": dict(total_steps=40_000, action_repeat=4, episode_steps=75, gamma=0.95, noise_start=0.6,
                          noise_end=0.2, hidden_dim=128, decay_steps=10_000, eval_episodes=100),
     "smoke rmdb_*": dict(action_repeat=5),

@@ -73,7 +73,7 @@ class Args:
     mask_lr: float = 1e-4  # the mask's learning rate
     mask_batch_size: int = 256  # pairs of frames to a mask update, taken from the student's batch
     mask_channels: int = 32  # width of the mask's networks
-    aug: Literal["overlay", "conv", "none"] = "overlay"  # the strong augmentation
+    aug: Literal["overlay", "conv", "none", "both"] = "overlay"  # the strong augmentation; both is not in the paper
     alpha_start: float = 0.4  # the overlaid picture's weight at first
     alpha_end: float = 0.9  # and at last
     overlay_dir: str | None = None  # a folder of pictures; by default Places365 if downloaded, else generated ones
@@ -96,6 +96,9 @@ class Args:
     video_dir: str | None = None  # a folder of clips for the video modes, in place of the benchmark's
     compile: bool = False  # torch.compile the losses, with CUDA graphs on a GPU
     bf16: bool = False  # train the policy's convolutions in bfloat16
+    lam_scale: float = 1.0  # multiplies λ; part of how the losses are normalised, see SPARSITY_SCALE
+    sharpen_mask: bool = False  # not in the paper: mask values from 0.2 to 0.7 are stretched over 0 to 1 before use
+    keypoints: bool = False  # not in the paper: the student is a `KeypointStudent`
 
 
 # Every row whose pattern matches "preset task" applies, from the top down.
@@ -106,6 +109,8 @@ PRESETS: dict[str, dict[str, Any]] = {
                     mask_steps=1000, episode_steps=125, fast_render=True, checkpoint_every=1000, eval_every=3000,
                     eval_short_episodes=1, eval_modes=("train", "video_hard"), eval_episodes=20),
     "quick cartpole_*": dict(action_repeat=4),
+    "quick walker_*": dict(total_steps=20_000, update_every=2, mask_steps=2000, alpha_start=0.6, alpha_end=0.6,
+                           alpha_spread=0.8, sharpen_mask=True, checkpoint_every=2000, eval_every=10_000),
     "smoke *": dict(total_steps=30, action_repeat=100, start_steps=8, batch_size=4, hidden_dim=32, mask_channels=8,
                     small_encoder=True, fast_render=True, checkpoint_every=12, eval_every=20, eval_short_episodes=1,
                     eval_modes=("train", "color_hard", "video_hard"), eval_episodes=1),
@@ -116,8 +121,13 @@ PRESETS: dict[str, dict[str, Any]] = {
     "quick dogb_*": dict(action_repeat=4),
     "smoke rmdb_*": dict(action_repeat=5, eval_modes=("train", "test1")),
     "smoke dogb_*": dict(action_repeat=50),
-    "* rmdb_[a-z]*": dict(lam=0.01, aug="conv"),
-    "* dogb_[a-z]*": dict(lam=0.01),
+    "* rmdb_[a-z]*": dict(lam=0.01, lam_scale=0.3, aug="conv"),
+    "* dogb_[a-z]*": dict(lam=0.01, lam_scale=0.1),
+    "quick [rd][mo][dg]b_*": dict(total_steps=8000, update_every=2, lr=2e-3, mask_steps=1600, keypoints=True,
+                                  small_encoder=False, split_frames=False, eval_every=0),  # both robot benchmarks
+    "quick rmdb_[a-z]*": dict(aug="both", robot_jitter=0.6, episode_steps=25),
+    "quick rmdb_push": dict(total_steps=18_000, mask_steps=3000),
+    "quick dogb_[a-z]*": dict(total_steps=6000, episode_steps=50),
 }  # fmt: skip
 MAY_BE_ZERO = {"seed", "eval_every", "lam", "beta", "alpha_start", "alpha_end", "alpha_spread", "overlay_drift"}
 MAY_BE_ZERO |= {"robot_jitter", "mask_steps"}
@@ -144,12 +154,15 @@ from envs import UserError
 # Images are (B, 3 * frames, H, W) in [0, 1], and masks (B, frames, H, W). The frames of a stack are treated alike.
 
 
-def shift(images: Tensor, offsets: Tensor) -> Tensor:
-    """Moves each sample's window by its (row, column) offset, repeating the edge: padding, then cropping."""
+def shift(images: Tensor, offsets: Tensor, reach: int | None = None) -> Tensor:
+    """Moves each sample's window by its (row, column) offset, repeating the edge. No offset exceeds `reach`."""
     batch, channels, size, _ = images.shape
-    rows, columns = (torch.arange(size, device=images.device) + offsets[..., None]).clamp(0, size - 1).unbind(1)
-    places = (size * rows[:, :, None] + columns[:, None, :]).view(batch, 1, -1)
-    return images.flatten(2).gather(2, places.expand(-1, channels, -1)).view(images.shape)
+    reach = size if reach is None else reach
+    side, (top, left) = size + 2 * reach, (offsets.clamp(-reach, reach) + reach).T[..., None, None]
+    planes = torch.arange(batch * channels, device=images.device).view(batch, channels, 1)
+    starts = (planes * side + top + torch.arange(size, device=images.device)) * side + left  # of each row to keep
+    runs = F.pad(images, (reach,) * 4, mode="replicate").flatten().unfold(0, size, 1)  # a view: nothing is copied
+    return runs.index_select(0, starts.flatten()).view(images.shape)
 
 
 def random_offsets(batch_size: int, device: torch.device) -> Tensor:
@@ -173,11 +186,11 @@ def random_conv(images: Tensor) -> Tensor:
 def drifting_overlay(images: Tensor, pool: Tensor, alpha: float, spread: float, drift: int) -> Tensor:
     """Blends each stack with a picture from the uint8 pool. With no spread and no drift it is the paper's overlay."""
     batch, frames, device = len(images), images.shape[1] // 3, images.device
-    pictures = pool[torch.randint(len(pool), (batch,), device=device)]
-    velocity = drift * (2 * torch.rand(batch, 2, device=device) - 1)
-    pictures = torch.cat([shift(pictures, (k * velocity).round().long()) for k in range(frames)], dim=1)
+    pictures = pool.index_select(0, torch.randint(len(pool), (batch,), device=device).repeat_interleave(frames))
+    travel = drift * (2 * torch.rand(batch, 1, 2, device=device) - 1) * torch.arange(frames, device=device)[:, None]
+    pictures = shift(pictures, travel.round().long().flatten(0, 1), reach=drift * (frames - 1)).view(images.shape)
     weight = (alpha + spread * (2 * torch.rand(batch, 1, 1, 1, device=device) - 1)).clamp(0, 1)
-    return images.lerp(to_unit(pictures), weight)
+    return to_unit(pictures).lerp_(images, 1 - weight)
 
 
 def random_gain(images: Tensor, deviation: float) -> Tensor:
@@ -287,10 +300,33 @@ class Student(nn.Module):
         return self.head(self.late(features.unflatten(0, (-1, self.groups)).flatten(1, 2)))
 
 
+class KeypointStudent(nn.Module):
+    """π for the robot tasks in `quick`: it acts on where 16 filters respond (Levine et al., 2016).
+
+    Their objects are a few pixels wide, and a flat encoder often collapses to one action before it has found them.
+    """
+
+    def __init__(self, action_dim: int, args: Args) -> None:
+        super().__init__()
+        layers = nn.Conv2d(3 * args.frame_stack, 16, 4, 3), nn.ReLU(True), nn.Conv2d(16, 16, 3), nn.ReLU(True)
+        self.filters = Convolutions(*layers, nn.Conv2d(16, 16, 1), bf16=args.bf16)
+        self.head = mlp(32, args.hidden_dim, action_dim).insert(1, nn.LayerNorm(args.hidden_dim))
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return self.from_unit(to_unit(pixels))
+
+    def from_unit(self, images: Tensor) -> Tensor:
+        maps = self.filters(images - 0.5)
+        axis = torch.linspace(-1, 1, maps.shape[-1], device=maps.device)
+        points = (5 * maps.flatten(2)).softmax(dim=2) @ torch.cartesian_prod(axis, axis)
+        return self.head(3 * points.flatten(1)).tanh()
+
+
 # --------------------------------------------------- The method ---------------------------------------------------
 
 # The paper does not say how its norms are scaled, and that decides whether a mask appears. Here each term is a mean
-# over its elements, and these constants are those under which the paper's β and λ give a clean one.
+# over its elements, and these constants are those under which the paper's β and λ give a clean one. Less moves
+# between two frames of RMDB or DOGB, and there the paper's λ would shut the mask but for --lam-scale.
 CONTROL_SCALE, SPARSITY_SCALE = 0.01, 5.0
 
 
@@ -331,14 +367,17 @@ def distillation_loss(action: Tensor, label: Tensor) -> Tensor:
 
 
 def upsample(masks: Tensor) -> Tensor:
-    return F.interpolate(masks, scale_factor=2, mode="bilinear")
+    """Bilinear, to twice the size. As two matrix products it is several times faster on a CPU."""
+    weights = F.interpolate(torch.eye(masks.shape[-1], device=masks.device)[None], scale_factor=2, mode="linear")[0]
+    return weights.T @ masks @ weights
 
 
 class Eagle(nn.Module):
     def __init__(self, size: int, action_dim: int, args: Args) -> None:
         super().__init__()
         self.args = args
-        self.student = Student(size, action_dim, args).apply(orthogonal_init)
+        self.student = KeypointStudent(action_dim, args) if args.keypoints else Student(size, action_dim, args)
+        self.student.apply(orthogonal_init)
         self.mask_model = MaskModel(size, action_dim, args.mask_channels).to(args.device)
         to_device(self.student, args.device)
         self.optimizers = {"student": adam(self.student, args.lr), "mask": adam(self.mask_model, args.mask_lr)}
@@ -346,28 +385,29 @@ class Eagle(nn.Module):
 
     def update_mask(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         args, few = self.args, slice(self.args.mask_batch_size)
-        pair = torch.cat([batch["obs"][few, -3:], batch["next_frame"][few]], dim=1)
-        source, target = to_unit(shift(pair, batch["offsets"][few])).chunk(2, dim=1)  # one shift, or all seems to move
+        pair = torch.cat([batch["obs"][few, -3:], batch["next_frame"][few]], dim=1)  # one shift, or all seems to move
+        source, target = to_unit(shift(pair, batch["offsets"][few], reach=4)).chunk(2, dim=1)
         losses = self.losses["mask"](self.mask_model.train(), source, target, batch["label"][few])
-        descend(self.optimizers["mask"], attention_loss(losses, args.beta, args.lam, args.ae))
+        descend(self.optimizers["mask"], attention_loss(losses, args.beta, args.lam * args.lam_scale, args.ae))
         return {f"losses/{name}": loss for name, loss in losses.items()}
 
     def augment(self, batch: dict[str, Tensor], pool: Tensor, progress: float) -> tuple[Tensor, Tensor, Tensor]:
         """The shifted observation, its mask, and what the student is shown."""
-        args, obs = self.args, to_unit(shift(batch["obs"], batch["offsets"]))
+        args, obs = self.args, to_unit(shift(batch["obs"], batch["offsets"], reach=4))
         if not args.mask:
             mask = torch.zeros_like(obs[:, ::3])
         elif "mask" in batch:
-            mask = shift(upsample(batch["mask"]), batch["offsets"])
+            mask = shift(upsample(batch["mask"]), batch["offsets"], reach=4)
         else:
             mask = upsample(self.mask_model(obs))
+        if args.sharpen_mask:
+            mask = (2 * mask - 0.4).clamp_(0, 1)
         if args.aug == "none":
             return obs, mask, obs
-        if args.aug == "conv":
-            strong = random_conv(obs)
-        else:
+        strong = obs if args.aug == "overlay" else random_conv(obs)
+        if args.aug != "conv":
             alpha = args.alpha_start + (args.alpha_end - args.alpha_start) * progress
-            strong = drifting_overlay(obs, pool, alpha, args.alpha_spread, args.overlay_drift)
+            strong = drifting_overlay(strong, pool, alpha, args.alpha_spread, args.overlay_drift)
         return obs, mask, masked_blend(random_gain(obs, args.robot_jitter) if args.robot_jitter else obs, strong, mask)
 
     def student_losses(self, images: Tensor, label: Tensor) -> dict[str, Tensor]:
@@ -512,15 +552,15 @@ class MaskCache:
 
     def __init__(self, model: MaskModel, replay: Replay) -> None:
         frames, self.model, self.replay = replay.columns["frame"], model, replay
-        self.masks = frames.new_empty(replay.capacity, frames.shape[2] // 2, frames.shape[3] // 2)
+        self.masks = frames.new_empty(replay.capacity, *[frames.shape[2] // 2] * 2, device=replay.device)
         self.rows = torch.full((replay.capacity,), -1, dtype=torch.int32)  # whose mask each place holds
 
     def __call__(self, rows: Tensor) -> Tensor:
         places = rows % len(self.rows)
         for row in rows[self.rows[places] != rows].unique():  # one at a time, so that a resumed run gets the same bits
             mask = self.model(to_unit(self.replay.get("frame", row[None])))[0, 0]
-            self.masks[row % len(self.rows)], self.rows[row % len(self.rows)] = (255 * mask).round(), row
-        return to_unit(self.masks[places].to(self.replay.device))
+            self.masks[int(row) % len(self.rows)], self.rows[row % len(self.rows)] = (255 * mask).round(), row
+        return to_unit(self.masks[places.to(self.replay.device, non_blocking=True)])
 
 
 def labelled_batch(replay: Replay, batch_size: int, frame_stack: int, cache: MaskCache | None) -> dict[str, Tensor]:
@@ -983,7 +1023,7 @@ def main(args: Args) -> None:
     expert = load_expert(given, args) if given else None
     env = training_env(args)
     pixels, no_action = env.reset()[0]["pixels"], np.zeros_like(env.action_space.sample())
-    overlays = envs.Overlays(args.overlay_dir, pixels.shape[-1], args.seed) if args.aug == "overlay" else None
+    overlays = envs.Overlays(args.overlay_dir, pixels.shape[-1], args.seed) if args.aug in ("overlay", "both") else None
     agent, episode = Eagle(pixels.shape[-1], len(no_action), args), Episode(env, args.episode_steps)
     replay = Replay(args, frame=pixels[-3:], label=no_action)
     cache = MaskCache(agent.mask_model, replay) if args.mask and args.mask_steps else None

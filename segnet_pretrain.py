@@ -204,10 +204,10 @@ def cosine_decay(optimizer: torch.optim.Optimizer, lr: float, progress: float) -
 
 def draw_frames(task: str, count: int, seed: int) -> tuple[Tensor, Tensor]:
     """Frames under random actions, twenty to an episode, and the simulator's segmentation, if it has one."""
-    frames, truths, ends = [], [], [False]
+    frames, truths, ends = list[np.ndarray](), [], [False]
     repeat = 25 if envs.find_task(task).benchmark in ("DMC-GB", "DOGB") else 2
     with envs.make_env(task, seed=seed, action_repeat=repeat, frame_stack=1) as env:
-        segment = getattr(env.unwrapped, "segment", lambda: np.zeros(frames[0].shape[1:], bool))
+        segment = getattr(env.unwrapped, "segment", lambda: np.full(frames[0].shape[1:], False))
         for index in range(count):
             if index % 20 and not any(ends):
                 obs, _, *ends, _ = env.step(env.action_space.sample())

@@ -61,7 +61,7 @@ class Args:
     encoder_tau: float = 0.05  # and its convolutions and projection
     temperature: float = 0.1  # the entropy's weight at first
     temperature_lr: float = 1e-4  # and the learning rate of its logarithm
-    encoder: Literal["dmcgb", "keypoints", "landmarks"] = "dmcgb"  # DMC-GB's eleven convolutions, or a spatial softmax
+    encoder: Literal["dmcgb", "keypoints", "glimpse"] = "dmcgb"  # DMC-GB's eleven convolutions, or a small one
     feature_dim: int = 100  # width of the projections
     hidden_dim: int = 1024  # width of the layers after them
     fast_render: bool = False  # coarser shapes and shadows, except in the final evaluation
@@ -126,12 +126,15 @@ def to_unit(pixels: Tensor) -> Tensor:
     return pixels.to(torch.float32, copy=True).div_(255)
 
 
-def shift(images: Tensor, offsets: Tensor) -> Tensor:
-    """Moves each sample's window by its (row, column) offset, repeating the edge: padding, then cropping."""
+def shift(images: Tensor, offsets: Tensor, reach: int | None = None) -> Tensor:
+    """Moves each sample's window by its (row, column) offset, repeating the edge. No offset exceeds `reach`."""
     batch, channels, size, _ = images.shape
-    rows, columns = (torch.arange(size, device=images.device) + offsets[..., None]).clamp(0, size - 1).unbind(1)
-    places = (size * rows[:, :, None] + columns[:, None, :]).view(batch, 1, -1)
-    return images.flatten(2).gather(2, places.expand(-1, channels, -1)).view(images.shape)
+    reach = size if reach is None else reach
+    side, (top, left) = size + 2 * reach, (offsets.clamp(-reach, reach) + reach).T[..., None, None]
+    planes = torch.arange(batch * channels, device=images.device).view(batch, channels, 1)
+    starts = (planes * side + top + torch.arange(size, device=images.device)) * side + left  # of each row to keep
+    runs = F.pad(images, (reach,) * 4, mode="replicate").flatten().unfold(0, size, 1)  # a view: nothing is copied
+    return runs.index_select(0, starts.flatten()).view(images.shape)
 
 
 def random_offsets(batch_size: int, device: torch.device) -> Tensor:
@@ -154,7 +157,7 @@ def random_conv(images: Tensor) -> Tensor:
 
 def random_overlay(images: Tensor, pool: Tensor) -> Tensor:
     """An even blend of each stack with one picture from the uint8 pool."""
-    pictures = to_unit(pool[torch.randint(len(pool), (len(images),), device=pool.device)])
+    pictures = to_unit(pool.index_select(0, torch.randint(len(pool), (len(images),), device=pool.device)))
     return by_frame(images).lerp(pictures[:, None], 0.5).flatten(1, 2)
 
 
@@ -214,30 +217,40 @@ class Keypoints(nn.Module):
         return points.view(images.shape[0], -1)
 
 
-class Landmarks(nn.Module):
-    """The quick preset's encoder: where each of 16 filters responds most unusually, either way, for its frame.
+class Glimpse(nn.Module):
+    """The quick preset's encoder: a map of what stands out in a frame, seen through a window centred on it.
 
-    So even untrained filters lie on the robot, and a critic that has yet to see a reward can already see the state.
+    At first, what stands out is an unusual colour, and two convolutions learn to correct that. The window (Gregor et
+    al., 2015) undoes the random shift, so the critic sees the pose after thousands of updates, not tens of thousands.
     """
+
+    SIDE = 9
 
     def __init__(self, bf16: bool = False) -> None:
         super().__init__()
-        self.filters = Convolutions(nn.Conv2d(3, 16, 4, 4), bf16=bf16)
+        self.filters = Convolutions(nn.Conv2d(3, 16, 3, padding=1), nn.ReLU(True), nn.Conv2d(16, 1, 1), bf16=bf16)
 
-    def forward(self, images: Tensor) -> Tensor:  # (B, 3 * frames, H, W) -> (B, 32 * frames + 2)
-        maps = self.filters(by_frame(images).flatten(0, 1))
-        axis = torch.linspace(-1, 1, maps.shape[-1], device=maps.device)
-        surprise = F.layer_norm(maps.flatten(2), [len(axis) ** 2], eps=1e-4).abs()
-        points = ((2 * surprise).softmax(dim=2) @ torch.cartesian_prod(axis, axis)).view(images.shape[0], -1, 16, 2)
-        centre = points[:, -1].mean(dim=1)  # shape and motion are small beside position, so they are magnified
-        shape, motion = points[:, -1] - centre[:, None], points.diff(dim=1)
-        return torch.cat([3 * centre, 3 * shape.flatten(1), 3 * motion.flatten(1)], dim=1)
+    def forward(self, images: Tensor) -> Tensor:  # (B, 3 * frames, H, W) -> (B, (SIDE² + 2) * frames)
+        frames, size, device = by_frame(images).flatten(0, 1), images.shape[-1], images.device
+        pool = F.avg_pool1d(torch.eye(size, device=device), 3)  # as matrix products, pooling is far faster on a CPU
+        colors = F.layer_norm(pool.T @ (frames @ pool), [size // 3] * 2, eps=1e-4)
+        correction = self.filters(colors.contiguous(memory_format=torch.channels_last))[:, 0]
+        salience = (colors.square().mean(dim=1).sqrt() - 2 + 0.1 * correction).relu()  # (N, h, w)
+        axis, weight = torch.linspace(-1, 1, size // 3, device=device), salience.square()
+        centre = torch.stack([weight.sum(2) @ axis, weight.sum(1) @ axis], dim=1) / (weight.sum((1, 2))[:, None] + 1e-3)
+        places = centre[..., None] + torch.linspace(-0.55, 0.55, self.SIDE, device=device)
+        down, across = (0.5 * (-50 * (places[..., None] - axis).square()).clamp(min=-20).exp()).unbind(
+            1
+        )  # (N, SIDE, h)
+        seen = torch.cat([(down @ salience @ across.mT).flatten(1), 3 * centre], dim=1)
+        seen = seen.unflatten(0, (images.shape[0], -1))
+        return torch.cat([seen[:, -1], 2 * seen.diff(dim=1).flatten(1)], dim=1)  # the newest frame, and the changes
 
 
 def convolutions(size: int, args: Args) -> tuple[nn.Module, int]:
     """The layers that actor and critic share, with no ReLU after the last, and their number of outputs."""
-    if args.encoder == "landmarks":
-        return Landmarks(args.bf16), 32 * args.frame_stack + 2
+    if args.encoder == "glimpse":
+        return Glimpse(args.bf16), (Glimpse.SIDE**2 + 2) * args.frame_stack
     if args.encoder == "keypoints":
         return Keypoints(args.bf16), 32 * args.frame_stack
     layers: list[nn.Module] = [nn.Conv2d(3 * args.frame_stack, 32, 3, stride=2)]
@@ -513,8 +526,8 @@ def shifted_batch(replay: Replay, batch_size: int, frame_stack: int) -> dict[str
     return {
         "stacks": stacks,
         "offsets": offsets,
-        "obs": to_unit(shift(replay.get("frame", stacks).flatten(1, 2), offsets)),
-        "next_obs": to_unit(shift(replay.get("frame", next_stacks).flatten(1, 2), next_offsets)),
+        "obs": to_unit(shift(replay.get("frame", stacks).flatten(1, 2), offsets, reach=4)),
+        "next_obs": to_unit(shift(replay.get("frame", next_stacks).flatten(1, 2), next_offsets, reach=4)),
         **{name: replay.get(name, rows + 1) for name in ("action", "reward", "terminated")},
     }
 

@@ -36,7 +36,7 @@ def surface(name: str, repeat: float) -> str:
 
 
 def scene(xml: str) -> Any:
-    """The editable model of `xml`, the inside of an MJCF file that holds ARM. Its site "grasp" lies between the fingers.
+    """The editable model of `xml`, the inside of an MJCF file that holds ARM. The site "grasp" is between the fingers.
 
     The arm's weight is compensated, as the real one's is, and its joints are measured as Franka measures them.
     """

@@ -17,12 +17,18 @@ class Look(NamedTuple):
 
 
 LOOKS = {
-    "train": Look(("plain", (0.95, 0.95, 0.95), (0, 0, 0)), (1, 1, 1), ((0.1, 0.3, 0.9), (0.9, 0.8, 0.1), (0.6, 0.2, 0.8))),
-    "test1": Look(("marble", (0.8, 0.75, 0.7), (0.3, 0.3, 0.4)), (1, 0.5, 1), ((0.9, 0.5, 0.1), (0.1, 0.8, 0.8), (0.2, 0.2, 0.2))),
-    "test2": Look(("carpet", (0.02, 0.02, 0.02), (0.2, 0.2, 0.22)), (0.5, 0.9, 0.8), ((1, 1, 1), (0.9, 0.3, 0.6), (0.3, 0.8, 0.2))),
-    "test3": Look(("concrete", (0.35, 0.35, 0.35), (0.7, 0.7, 0.68)), (0.5, 0.1, 0.1), ((0.2, 0.7, 0.3), (0.2, 0.2, 0.7), (0.9, 0.6, 0.5))),
-    "test4": Look(("wood", (0.9, 0.75, 0.55), (0.65, 0.45, 0.25)), (0.1, 0.5, 0.8), ((0.8, 0.1, 0.1), (0.5, 0.5, 0.5), (0.9, 0.9, 0.2))),
-    "test5": Look(("sponge", (0.9, 0.8, 0.3), (0.5, 0.4, 0.1)), (0.3, 0.2, 0), ((0.5, 0.1, 0.6), (0.1, 0.5, 0.2), (0.2, 0.7, 0.9))),
+    "train": Look(("plain", (0.95, 0.95, 0.95), (0, 0, 0)), (1, 1, 1),
+                  ((0.1, 0.3, 0.9), (0.9, 0.8, 0.1), (0.6, 0.2, 0.8))),
+    "test1": Look(("marble", (0.8, 0.75, 0.7), (0.3, 0.3, 0.4)), (1, 0.5, 1),
+                  ((0.9, 0.5, 0.1), (0.1, 0.8, 0.8), (0.2, 0.2, 0.2))),
+    "test2": Look(("carpet", (0.02, 0.02, 0.02), (0.2, 0.2, 0.22)), (0.5, 0.9, 0.8),
+                  ((1, 1, 1), (0.9, 0.3, 0.6), (0.3, 0.8, 0.2))),
+    "test3": Look(("concrete", (0.35, 0.35, 0.35), (0.7, 0.7, 0.68)), (0.5, 0.1, 0.1),
+                  ((0.2, 0.7, 0.3), (0.2, 0.2, 0.7), (0.9, 0.6, 0.5))),
+    "test4": Look(("wood", (0.9, 0.75, 0.55), (0.65, 0.45, 0.25)), (0.1, 0.5, 0.8),
+                  ((0.8, 0.1, 0.1), (0.5, 0.5, 0.5), (0.9, 0.9, 0.2))),
+    "test5": Look(("sponge", (0.9, 0.8, 0.3), (0.5, 0.4, 0.1)), (0.3, 0.2, 0),
+                  ((0.5, 0.1, 0.6), (0.1, 0.5, 0.2), (0.2, 0.7, 0.9))),
 }  # fmt: skip
 TINTED = ("wall", "floor", "pedestal", "cube", "object/peg", "board")  # materials
 
@@ -43,7 +49,9 @@ ROOM = f"""
   <geom class="decor" size=".16 .16 .3" pos="-.02 0 -.3" material="pedestal"/>
   <geom class="decor" type="plane" size=".4 .6 1" pos=".55 0 0" material="table"/>
   <geom type="plane" size="1 1 1" group="3"/>
-  <body name="distractor0" mocap="true"><geom name="distractor0" class="decor" type="sphere" size=".04" pos="0 0 .04"/></body>
+  <body name="distractor0" mocap="true">
+    <geom name="distractor0" class="decor" type="sphere" size=".04" pos="0 0 .04"/>
+  </body>
   <body name="distractor1" mocap="true"><geom name="distractor1" class="decor" size=".03 .03 .03" pos="0 0 .03"/></body>
   <body name="distractor2" mocap="true">
     <geom name="distractor2" class="decor" type="cylinder" size=".03 .05" pos="0 0 .05"/>

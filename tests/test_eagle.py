@@ -121,7 +121,7 @@ def test_without_a_mask_the_overlay_covers_everything_on_its_schedule(progress, 
     assert torch.allclose(augmented, (1 - alpha) * obs + alpha, atol=1e-6)
 
 
-@pytest.mark.parametrize("aug", ["overlay", "conv", "none"])
+@pytest.mark.parametrize("aug", ["overlay", "conv", "both", "none"])
 def test_the_mask_decides_what_is_augmented(aug):
     learner, data = agent(aug=aug), batch()
     for bias, kept in (50.0, True), (-50.0, aug == "none"):
@@ -142,7 +142,21 @@ def test_shift_is_edge_padding_then_a_crop():
     padded = np.pad(data["obs"].numpy(), ((0, 0), (0, 0), (4, 4), (4, 4)), mode="edge")
     wanted = [image[:, 4 + y : 88 + y, 4 + x : 88 + x] for image, (y, x) in zip(padded, data["offsets"], strict=True)]
     assert np.array_equal(eagle.shift(data["obs"], data["offsets"]), wanted)
+    assert np.array_equal(eagle.shift(data["obs"], data["offsets"], reach=4), wanted)
+    far = eagle.shift(data["obs"], torch.tensor([[200, -200]] * 4))
+    assert torch.equal(far, data["obs"][..., -1:, :1].expand_as(far))
     assert eagle.random_offsets(500, "cpu").unique().tolist() == list(range(-4, 5))
+
+
+def test_upsampling_is_bilinear():
+    masks = torch.rand(2, 3, 5, 5)
+    assert torch.allclose(eagle.upsample(masks), nn.functional.interpolate(masks, 10, mode="bilinear"), atol=1e-6)
+
+
+def test_sharpening_keeps_the_robot_whole_and_drops_the_faint_rest():
+    data = batch() | {"mask": torch.tensor([0.1, 0.45, 0.8]).view(1, 3, 1, 1).expand(4, 3, 42, 42)}
+    mask = agent(sharpen_mask=True).augment(data, data["next_frame"], progress=0)[1]
+    assert mask.mean((0, 2, 3)).tolist() == pytest.approx([0, 0.5, 1], abs=1e-5)
 
 
 def test_the_paper_preset_is_table_6_and_a_flag_wins():
@@ -151,6 +165,7 @@ def test_the_paper_preset_is_table_6_and_a_flag_wins():
     table |= dict(buffer_size=500_000, total_steps=500_000, beta=0.5, alpha_start=0.4, alpha_end=0.9, action_repeat=2)
     assert {name: getattr(args, name) for name in table} == table
     departures = "small_encoder split_frames lr_decay alpha_spread overlay_drift robot_jitter mask_steps fast_render"
+    departures += " sharpen_mask"
     assert not any(getattr(args, name) for name in departures.split())
     quick = eagle.parse_args(["--device", "cpu", "--batch-size", "256", "--no-split-frames"])
     assert (quick.preset, quick.batch_size, quick.split_frames, quick.small_encoder) == ("quick", 256, False, True)

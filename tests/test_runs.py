@@ -345,3 +345,16 @@ def test_memory_stays_flat_over_resets_saves_and_a_full_ring(mode, resets):
     done = subprocess.run([sys.executable, "-c", MEMORY, mode, str(resets)], capture_output=True, text=True, check=True)
     first, second, third = (int(line) / 1000 for line in done.stdout.split())  # MB; the ring takes 85
     assert second - first < 65 and third - second < 25
+
+
+def test_a_run_of_the_first_release_resumes_with_its_own_settings(capsys):
+    """It was stopped half way, and its results are those that release went on to. Today's preset is not needed."""
+    shutil.copytree(ROOT / "tests/released/expert_997daa1", "run")
+    wanted = json.loads((ROOT / "tests/released/expert_997daa1_results.json").read_text())
+    for _ in range(2):  # to its end, then as a finished run
+        train(drqv2_expert, *TASK, "--preset", "quick", "--eval-episodes", 1, "--run-dir", "run")
+        assert "keeps its own settings" in capsys.readouterr().out
+        assert (results("run")["steps"], results("run")["updates"]) == (wanted["steps"], wanted["updates"])
+        assert results("run")["eval"]["train"]["returns"] == pytest.approx(wanted["eval"]["train"]["returns"], rel=0.01)
+    with pytest.raises(UserError, match="another lr"):
+        train(drqv2_expert, *TASK, "--preset", "quick", "--lr", 0.5, "--run-dir", "run")

@@ -1,0 +1,176 @@
+"""Times each script's update and each kind of environment step, beside the machine's matrix-product rate.
+
+python benchmark/speed.py --out speed.json      # on a quiet machine
+"""
+
+import importlib
+import json
+import multiprocessing
+import os
+import platform
+import resource
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+import tyro
+from baseline import plain_svea
+from torch.utils.flop_counter import FlopCounterMode
+from workloads import SIZE, Workload, workload
+
+import eagle
+import envs
+import segnet_pretrain
+
+Script = Literal["baseline", "svea", "dda", "d3a", "eagle", "drqv2_expert", "segnet_pretrain"]
+STEPS = {
+    "walker_walk": ("train", "video_easy", "video_hard", "color_hard"),
+    "rmdb_push": ("train", "test1"),
+    "dogb_drawer": ("train", "scenarios"),
+}
+
+
+@dataclass
+class Args:
+    """Times updates on random data, each script in a process of its own, and environment steps."""
+
+    scripts: tuple[Script, ...] = ("baseline", "svea", "dda", "d3a", "eagle", "drqv2_expert", "segnet_pretrain")
+    """baseline is benchmark/baseline.py, and has only the paper preset"""
+    presets: tuple[Literal["paper", "quick", "smoke"], ...] = ("paper", "quick")
+    device: str = "auto"  # cpu, cuda or cuda:N
+    compile: bool = False  # give the scripts --compile
+    bf16: bool = False  # and --bf16
+    updates: int = 8  # timed at least, after two that are not; eight cover DDA's augmentations
+    seconds: float = 3.0  # and further rounds of as many, until this much time has passed
+    steps: int = 50  # timed in each environment; 0 for none
+    out: Path | None = None  # a JSON file for the figures
+
+
+def timed(work: Callable[..., Any], *inputs: Any) -> tuple[float, Any]:
+    started, result = time.perf_counter(), work(*inputs)
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter() - started, result
+
+
+def median_time(work: Callable[..., Any], *inputs: Any) -> float:
+    return statistics.median(timed(work, *inputs)[0] for _ in range(9))
+
+
+def measure(name: str, preset: str, args: Args) -> dict[str, Any]:
+    """Means, since SAC's updates alternate between two kinds. The rate is taken in the same process, just after."""
+
+    def build(**changes: bool) -> Workload:
+        if name == "baseline":
+            return plain_svea(args.device)
+        script = importlib.import_module(name)
+        settings = script.parse_args(["--preset", preset, "--device", args.device])
+        vars(settings).update(buffer_size=1000, **changes)
+        script.prepare_torch(0)
+        return workload(name, settings)
+
+    if args.device.startswith("cuda:"):
+        torch.cuda.set_device(args.device)
+    work = build()
+    with FlopCounterMode(display=False) as counter:
+        for _ in range(2):
+            work.update(work.prepare())
+    if args.compile or args.bf16:
+        work = build(compile=args.compile, bf16=args.bf16)
+        for _ in range(6):  # a CUDA graph is recorded on a later call than the first
+            work.update(work.prepare())
+    preparing, learning = list[float](), list[float]()
+    while not learning or len(learning) % args.updates or sum(preparing + learning) < args.seconds:
+        seconds, batch = timed(work.prepare)
+        preparing.append(seconds)
+        learning.append(timed(work.update, batch)[0])
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    matrix = torch.rand(*[2048 if args.device == "cpu" else 8192] * 2, device=args.device)
+    return {
+        "script": name,
+        "preset": preset,
+        "updates": len(learning),
+        "seconds": statistics.mean(preparing) + statistics.mean(learning),
+        "prepare_seconds": statistics.mean(preparing),
+        "gflop": counter.get_total_flops() / 2e9,
+        "matmul_gflops": 2 * len(matrix) ** 3 / median_time(torch.mm, matrix, matrix) / 1e9,
+        "peak_gb": (peak if args.device == "cpu" else torch.cuda.max_memory_allocated(args.device)) / 1e9,
+    }
+
+
+def step_seconds(task: str, count: int) -> dict[str, float]:
+    """The median step of each mode. They take turns, so that a drift in the machine's speed falls on all alike."""
+    made = {mode: envs.make_env(task, mode) for mode in STEPS[task]}
+    made |= {"states only": envs.make_env(task, pixels=False)}
+    made |= {"train, fast_render": envs.make_env(task, fast_render=True)} if task == "walker_walk" else {}
+    times: dict[str, list[float]] = {mode: [] for mode in made}
+    for step in range(count):
+        for mode, env in made.items():
+            if step % 50 == 0:
+                env.reset()
+            times[mode].append(timed(env.step, env.action_space.sample())[0])
+    for env in made.values():
+        env.close()
+    return {f"{task}, {mode}": statistics.median(seconds) for mode, seconds in times.items()}
+
+
+@torch.no_grad()
+def mask_seconds(device: str) -> dict[str, float]:
+    """One frame's mask from the networks of the `paper` presets, in a batch of 32."""
+    eagle.prepare_torch(0)
+    frames = torch.randint(256, (32, 3, SIZE, SIZE), dtype=torch.uint8, device=device)
+    model = eagle.MaskModel(SIZE, 6, eagle.Args.mask_channels).to(device)
+    segmenter = segnet_pretrain.SegNet(segnet_pretrain.Args.channels).eval()
+    segnet_pretrain.to_device(segmenter, device)
+    return {
+        "EAGLE's mask of a frame": median_time(lambda: eagle.upsample(model(eagle.to_unit(frames)))) / len(frames),
+        "the segmenter's": median_time(segmenter, frames) / len(frames),
+    }
+
+
+def hardware(device: str) -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines() if sys.platform == "linux" else []
+    cpu = next((line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.processor())
+    gpu = "" if device == "cpu" else f"{torch.cuda.get_device_name(device)}, "
+    return f"{gpu}{cpu}, {torch.get_num_threads()} threads on {os.cpu_count()} cores, torch {torch.__version__}"
+
+
+def main(args: Args) -> None:
+    if args.updates < 2 or args.updates % 2 or args.steps < 0:
+        raise envs.UserError("Give an even --updates of 2 or more, and --steps of 0 or more.")
+    if args.out and not args.out.parent.is_dir():
+        raise envs.UserError(f"There is no folder {args.out.parent}. Make it, or choose another --out.")
+    args.device = eagle.parse_args(["--device", args.device]).device
+    results: dict[str, Any] = {"format": 1, "hardware": hardware(args.device), "updates": [], "seconds": {}}
+    results |= {"compile": args.compile, "bf16": args.bf16, "renderer": envs.renderer() if args.steps else None}
+    print(results["hardware"], end="\n\n")
+    print("| script | preset | update, ms | sampling and augmentation | GFLOP | matrix products, GFLOP/s ", end="")
+    print("| share of that rate | peak memory, GB |\n" + "|---" * 8 + "|")
+    for preset, name in ((p, s) for p in args.presets for s in args.scripts if s != "baseline" or p == "paper"):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:  # its own allocator and peak
+            row = process.submit(measure, name, preset, args).result()
+        results["updates"].append(row)
+        seconds, gflop, rate = row["seconds"], row["gflop"], row["matmul_gflops"]
+        cells = f"{1000 * seconds:,.0f} | {row['prepare_seconds'] / seconds:.0%} | {gflop:.3g} | {rate:.0f}"
+        print(f"| {name} | {preset} | {cells} | {gflop / seconds / rate:.0%} | {row['peak_gb']:.1f} |", flush=True)
+
+    for task in STEPS if args.steps else ():
+        results["seconds"] |= step_seconds(task, args.steps)
+    results["seconds"] |= mask_seconds(args.device)
+    print("\n| a step, or a mask | ms |\n|---|---|")
+    print(*(f"| {name} | {1000 * seconds:.3g} |" for name, seconds in results["seconds"].items()), sep="\n")
+    if args.out:
+        args.out.write_text(json.dumps(results, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    try:
+        main(tyro.cli(Args))
+    except envs.UserError as error:
+        sys.exit(f"error: {error}")
