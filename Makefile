@@ -7,7 +7,7 @@ demo: install  ## the main job; add flags with ARGS="--preset smoke"
 	$(BIN)/python eagle.py --env walker_walk --lam 0.001 $(ARGS)
 
 test: install
-	$(BIN)/python -m pytest -n 2 $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -87,6 +87,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "quick *": dict(total_steps=12_000, start_steps=500, batch_size=32, gamma=0.95, tau=0.05, encoder_tau=0.1,
                     temperature_lr=1e-3, encoder="keypoints", feature_dim=64, hidden_dim=256, fast_render=True,
                     checkpoint_every=1000, eval_every=4000, eval_short_episodes=1, eval_episodes=10),
+    "quick cartpole_*": dict(total_steps=25_000, frame_stack=2, gamma=0.96, temperature=0.3, temperature_lr=1e-4,
+                             encoder="glimpse", eval_every=5000),
     "smoke *": dict(total_steps=30, action_repeat=100, start_steps=8, batch_size=4, encoder="keypoints", hidden_dim=32,
                     fast_render=True, checkpoint_every=12, eval_every=20, eval_short_episodes=1,
                     eval_modes=("train", "color_hard", "video_hard"), eval_episodes=1),
@@ -201,7 +203,7 @@ class Convolutions(nn.Sequential):
 
 
 class Keypoints(nn.Module):
-    """The quick preset's encoder: where each of 16 filters responds in each frame (Levine et al., 2016).
+    """`quick`'s encoder: where each of 16 filters responds in each frame (Levine et al., 2016).
 
     Positions are what control needs, and a network that is handed them learns from far fewer updates.
     """
@@ -218,10 +220,10 @@ class Keypoints(nn.Module):
 
 
 class Glimpse(nn.Module):
-    """The quick preset's encoder: a map of what stands out in a frame, seen through a window centred on it.
+    """`quick`'s encoder for cartpole: a map of what stands out in a frame, seen through a window centred on it.
 
     At first, what stands out is an unusual colour, and two convolutions learn to correct that. The window (Gregor et
-    al., 2015) undoes the random shift, so the critic sees the pose after thousands of updates, not tens of thousands.
+    al., 2015) undoes the random shift, so that even an untrained encoder shows the critic the pose.
     """
 
     SIDE = 9

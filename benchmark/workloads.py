@@ -60,7 +60,7 @@ def _eagle(script: Any, args: Any) -> Workload:
     agent, pool = script.Eagle(SIZE, ACTIONS, args), torch.from_numpy(_random(64, 3, SIZE, SIZE)).to(args.device)
     replay = _replay(script, args, frame=lambda: _random(3, SIZE, SIZE), label=OUTCOME["action"])
     cache = script.MaskCache(agent.mask_model, replay) if args.mask_steps else None
-    if cache:
+    if cache:  # filled beforehand
         cache(torch.arange(replay.count))
 
     def prepare() -> Any:

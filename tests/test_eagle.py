@@ -165,7 +165,7 @@ def test_the_paper_preset_is_table_6_and_a_flag_wins():
     table |= dict(buffer_size=500_000, total_steps=500_000, beta=0.5, alpha_start=0.4, alpha_end=0.9, action_repeat=2)
     assert {name: getattr(args, name) for name in table} == table
     departures = "small_encoder split_frames lr_decay alpha_spread overlay_drift robot_jitter mask_steps fast_render"
-    departures += " sharpen_mask"
+    departures += " sharpen_mask keypoints"
     assert not any(getattr(args, name) for name in departures.split())
     quick = eagle.parse_args(["--device", "cpu", "--batch-size", "256", "--no-split-frames"])
     assert (quick.preset, quick.batch_size, quick.split_frames, quick.small_encoder) == ("quick", 256, False, True)

@@ -105,6 +105,15 @@ def test_both_observations_are_shifted_and_masks_move_with_frames():
     assert torch.equal(dda.shifted_masks(replay, data), data["obs"][:, ::3])
 
 
+def test_a_glimpse_follows_the_robot_and_keeps_its_shape():
+    torch.manual_seed(0)
+    images = torch.zeros(2, 3, 84, 84)
+    images[0, :, 36:48, 39:45], images[1, :, 36:48, 51:57] = 1, 1  # in the middle, and four pooled cells to the right
+    seen = svea.Glimpse()(images)
+    assert torch.allclose(seen[0, :-2], seen[1, :-2], atol=1e-4) and seen[0, :-2].argmax() == 40
+    assert (seen[1, -2:] - seen[0, -2:]).tolist() == pytest.approx([0, 3 * 4 * 2 / 27], abs=1e-4)
+
+
 def test_the_paper_networks_and_table_2():
     convs, features = svea.convolutions(84, svea.Args())
     assert features == 14112 and sum(isinstance(layer, torch.nn.Conv2d) for layer in convs) == 11

@@ -23,11 +23,11 @@ def build(name, preset="smoke", **changes):
     return workload(name, args)
 
 
-def on_meta(name, preset, monkeypatch):
+def on_meta(name, preset, monkeypatch, **changes):
     """Fused Adam has no meta kernel, so the plain one stands in."""
     script = importlib.import_module(name)
     monkeypatch.setattr(script, "adam", lambda network, lr, beta1=0.9: torch.optim.Adam(network.parameters(), lr))
-    return build(name, preset, device="meta", hidden_dim=8)
+    return build(name, preset, device="meta", hidden_dim=8, **changes)
 
 
 @pytest.mark.parametrize("preset", ["paper", "quick"])
@@ -36,6 +36,12 @@ def test_updates_need_no_value_on_the_host(name, preset, monkeypatch):
     work = on_meta(name, preset, monkeypatch)
     batches = [work.prepare() for _ in range(8)]  # each augmentation
     assert all(value.is_meta for batch in batches[:2] for value in work.update(batch).values())
+
+
+@pytest.mark.parametrize(("name", "changes"), [("svea", {"encoder": "glimpse"}), ("eagle", {"keypoints": True})])
+def test_nor_do_the_other_small_networks(name, changes, monkeypatch):
+    work = on_meta(name, "quick", monkeypatch, **changes)
+    assert all(value.is_meta for value in work.update(work.prepare()).values())
 
 
 @pytest.mark.parametrize(
