@@ -6,6 +6,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 import pytest
+import submitit  # noqa: F401  # its import closes earlier log handlers, and absl's would take pytest's stream with it
 
 ROOT = Path(__file__).parent.parent
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run in parallel
