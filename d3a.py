@@ -1014,6 +1014,10 @@ def final_evaluation(run: Run, policy: nn.Module, pixels: Any, overlays: envs.Ov
     report(run, lambda mode: evaluate(policy, args, mode, args.eval_episodes, run.dir / f"{mode}.mp4"), **notes)
 
 
+def overlay_source(args: Args, size: int) -> envs.Overlays:
+    return envs.Overlays(args.overlay_dir, size, args.seed, pool_size=min(512, args.total_steps))
+
+
 def overlay_pool(overlays: envs.Overlays | None, run: Run) -> Tensor:
     """The pictures to overlay, which are replaced after every 16,000 samples."""
     index = run.updates * run.args.batch_size // 16_000
@@ -1088,7 +1092,7 @@ def main(args: Args) -> None:
     segmenter = load_segmenter(given, size, args) if given else None
     env = training_env(args)
     pixels, no_action = env.reset()[0]["pixels"], np.zeros_like(env.action_space.sample())
-    overlays = envs.Overlays(args.overlay_dir, size, args.seed) if "overlay" in args.augs else None
+    overlays = overlay_source(args, size) if "overlay" in args.augs else None
     agent, episode = SAC(size, len(no_action), args), Episode(env)
     policy = MeanPolicy(agent.critic.convs, agent.actor)
     outcome = {"action": no_action, "reward": np.float32(0), "terminated": False}

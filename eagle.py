@@ -925,6 +925,10 @@ def final_evaluation(run: Run, policy: nn.Module, pixels: Any, overlays: envs.Ov
     report(run, lambda mode: evaluate(policy, args, mode, args.eval_episodes, run.dir / f"{mode}.mp4"), **notes)
 
 
+def overlay_source(args: Args, size: int) -> envs.Overlays:
+    return envs.Overlays(args.overlay_dir, size, args.seed, pool_size=min(512, args.total_steps))
+
+
 def overlay_pool(overlays: envs.Overlays | None, run: Run) -> Tensor:
     """The pictures to overlay, which are replaced after every 16,000 samples."""
     index = run.updates * run.args.batch_size // 16_000
@@ -1023,7 +1027,7 @@ def main(args: Args) -> None:
     expert = load_expert(given, args) if given else None
     env = training_env(args)
     pixels, no_action = env.reset()[0]["pixels"], np.zeros_like(env.action_space.sample())
-    overlays = envs.Overlays(args.overlay_dir, pixels.shape[-1], args.seed) if args.aug in ("overlay", "both") else None
+    overlays = overlay_source(args, pixels.shape[-1]) if args.aug in ("overlay", "both") else None
     agent, episode = Eagle(pixels.shape[-1], len(no_action), args), Episode(env, args.episode_steps)
     replay = Replay(args, frame=pixels[-3:], label=no_action)
     cache = MaskCache(agent.mask_model, replay) if args.mask and args.mask_steps else None
