@@ -4,6 +4,7 @@ import csv
 import io
 import re
 import textwrap
+from dataclasses import replace
 from statistics import fmean
 
 from results_table import Cell, Table
@@ -71,16 +72,43 @@ def markdown_text(text: str) -> str:
     return re.sub(r"[&<>~$]|:(?=//)", lambda found: f"&#{ord(found[0])};", text)
 
 
-def markdown(tables: list[Table], notes: list[str]) -> str:
-    blocks = []
-    for table in tables:
-        rows = [[markdown_text(text) for text in row] for row in grid(table)]
-        rows.insert(1, ["---"] * len(rows[0]))
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows]
-        blocks += [f"### {markdown_text(title(table))}", "\n".join(lines)]
-    blocks += [legend(tables) if tables else "", "\n".join(f"- {markdown_text(note)}" for note in notes)]
+def markdown_table(cells: list[list[str]]) -> str:
+    rows = [[markdown_text(text) for text in row] for row in cells]
+    rows.insert(1, ["---"] * len(rows[0]))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows)
+
+
+def with_notes(blocks: list[str], tables: list[Table], notes: list[str]) -> str:
+    blocks = [*blocks, legend(tables) if tables else "", "\n".join(f"- {markdown_text(note)}" for note in notes)]
     return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def markdown(tables: list[Table], notes: list[str]) -> str:
+    blocks = [f"### {markdown_text(title(table))}\n\n{markdown_table(grid(table))}" for table in tables]
+    return with_notes(blocks, tables, notes)
+
+
+def compact_markdown(tables: list[Table], notes: list[str]) -> str:
+    """The same cells in one table. A mode that was scored on two sets of data has two numbered columns."""
+    columns: dict[tuple[str, str], str] = {}
+    rows: dict[tuple[str, str], dict[str, str]] = {}
+    for table in tables:
+        earlier = sum(mode == table.mode for mode, _ in columns)
+        column = columns.setdefault((table.mode, table.data), table.mode + f" ({earlier + 1})" * bool(earlier))
+        (_, *names), *lines = grid(table)
+        for task, *texts in lines[: len(table.tasks)]:
+            for name, text in zip(names, texts, strict=True):
+                if text != NONE:  # a paper's tables share a row
+                    label = name if name in table.measured else re.sub(r" paper, .*", " paper)", name)
+                    rows.setdefault((task, label), {})[column] = text
+    published = {name for _, name in rows} - {name for table in tables for name in table.measured}
+    order = sorted(rows, key=lambda row: (row[0], row[1] in published))
+    body = [[*row, *(rows[row].get(column, NONE) for column in columns.values())] for row in order]
+    data = "; ".join(f"{column}: {data}" for (_, data), column in columns.items() if data != "simulator")
+    plain = [replace(table, aggregates={}) for table in tables]
+    notes = [f"Test data. {data}."] * bool(data) + [note for note in notes if "IQM" not in note]
+    return with_notes([markdown_table([["task", "method", *columns.values()], *body])], plain, notes)
 
 
 def latex_text(text: str) -> str:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+import pages
 import render
 import tyro
 from folders import Refusal, Run, find_runs
@@ -32,6 +33,8 @@ class Args:
     latex: Path | None = None  # write the tables to this file as LaTeX
     csv: Path | None = None  # and to this one as CSV
     plot: Path | None = None  # draw learning curves in this .png, .pdf or .svg
+    compact: bool = False  # print one table, with a column for each mode and a row for each task and method
+    refresh: tuple[Path, ...] = ()  # in place of a report, remake the marked tables of these Markdown pages
 
 
 def select(runs: list[Run], args: Args) -> list[Run]:
@@ -86,7 +89,8 @@ def missing_seeds(tables: list[Table], seeds: set[int]) -> list[str]:
     return [f"Missing seeds {s}: {name} on {task} ({', '.join(modes)})." for (name, task, s), modes in gaps.items()]
 
 
-def main(args: Args) -> None:
+def report(args: Args) -> str:
+    """Writes the files that were asked for, and returns the Markdown."""
     if not args.runs:
         raise Refusal("Give a folder of runs, as in: python benchmark/report.py runs/sweep")
     for path in args.scripts:
@@ -120,7 +124,17 @@ def main(args: Args) -> None:
         args.latex.write_text(render.latex(tables, notes), encoding="utf-8")
     if args.csv:
         args.csv.write_text(render.csv_text(tables), encoding="utf-8")
-    print(render.markdown(tables, notes), end="")
+    return (render.compact_markdown if args.compact else render.markdown)(tables, notes)
+
+
+def main(args: Args) -> None:
+    if args.refresh and args != Args((), refresh=args.refresh):
+        raise Refusal("--refresh takes its folders and flags from the pages. Give it alone.")
+    texts = {page: pages.refreshed(page, lambda flags: report(tyro.cli(Args, args=flags))) for page in args.refresh}
+    for page, text in texts.items():  # once all have been made, so that a mistake changes no page
+        page.write_text(text, encoding="utf-8")
+    if not texts:
+        print(report(args), end="")
 
 
 if __name__ == "__main__":

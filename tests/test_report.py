@@ -337,3 +337,35 @@ def test_the_released_results_make_a_table_from_any_folder():
     command = [sys.executable, ROOT / "benchmark" / "report.py", ROOT / "benchmark" / "results"]
     text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert "EAGLE, published" in text and "(n=" in text and "Unreadable" not in text
+
+
+def test_the_compact_table_has_a_column_for_each_mode_and_set_of_data(show):
+    write([10, 20], modes=("train",), data="simulator")
+    write([40], seed=1), write([70], env="b", data="generated")
+    text, _ = show("--compact")
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in text.splitlines()[:4]]
+    assert rows[0] == ["task", "method", "train", "video_hard", "video_hard (2)"]
+    assert rows[2] == ["a", "toy quick", "15 (n=1, 2 ep)", "–", "40 (n=1, 1 ep)"]
+    assert rows[3] == ["b", "toy quick", "–", "70 (n=1, 1 ep)", "–"]
+    assert "video_hard: generated; video_hard (2): official" in text
+
+
+BLOCK = "<!-- report.py runs --compact -->\nstale\n<!-- end of report -->\n"
+
+
+def test_refreshing_a_page_replaces_its_tables_and_nothing_else():
+    write([123])
+    (page := Path("page.md")).write_text(f"before\n{BLOCK}between\n{BLOCK}after\n")
+    report.main(tyro.cli(report.Args, args=["--refresh", "page.md"]))
+    text = page.read_text()
+    assert text.count("123 (n=1") == 2 and "stale" not in text
+    assert re.sub(r"<!-- report.*?end of report -->\n", "", text, flags=re.S) == "before\nbetween\nafter\n"
+
+
+@pytest.mark.parametrize("text", ["prose", f"<!-- report.py runs -->\nprose\n{BLOCK}", BLOCK.replace("runs", "gone")])
+def test_a_mistake_in_one_page_changes_no_page(text):
+    write([123])
+    Path("good.md").write_text(BLOCK), Path("bad.md").write_text(text)
+    with pytest.raises(folders.Refusal):
+        report.main(report.Args((), refresh=(Path("good.md"), Path("bad.md"))))
+    assert (Path("good.md").read_text(), Path("bad.md").read_text()) == (BLOCK, text)

@@ -1,0 +1,32 @@
+"""Keeps the tables of a Markdown page current. Each stands between two comments, of which the first has its flags:
+
+<!-- report.py benchmark/results --compact -->
+<!-- end of report -->
+"""
+
+import re
+import shlex
+from collections.abc import Callable
+from pathlib import Path
+
+from folders import Refusal
+
+OPENING, CLOSING = "<!-- report.py ", "<!-- end of report -->"
+BLOCK = re.compile(rf"^({OPENING}([^\n]*) -->)\n(?:(?!^{OPENING}).)*?^{CLOSING}$", re.MULTILINE | re.DOTALL)
+
+
+def refreshed(page: Path, report: Callable[[list[str]], str]) -> str:
+    """The page's text, with what `report` makes of each block's flags inside that block."""
+
+    def fill(block: re.Match[str]) -> str:
+        try:
+            flags = shlex.split(block[2])
+        except ValueError:
+            raise Refusal(f"{page} has a quotation that is not closed in: {block[2]}") from None
+        return f"{block[1]}\n\n{report(flags)}\n{CLOSING}"
+
+    text = page.read_text(encoding="utf-8")
+    blocks, openings = len(BLOCK.findall(text)), len(re.findall(f"^{OPENING}", text, re.MULTILINE))
+    if not blocks or blocks != openings:
+        raise Refusal(f"In {page}, put each table between a line `{OPENING}FLAGS -->` and a line `{CLOSING}`.")
+    return BLOCK.sub(fill, text)
