@@ -108,6 +108,8 @@ def video_clips(mode: str, video_dir: str | None = None) -> Clips:
         label = f"folder {folder.resolve().name} ({len(files)} clips)"
     else:
         label = "official" if len(files) == full else f"official subset ({len(files)} of {full} clips)"
+        if names[0] != "video0.mp4":
+            label = f"{label[:-1]}, from {Path(names[0]).stem})"
     return Clips(names, lambda index, size: read_video(files[index], size), label)
 
 

@@ -108,6 +108,8 @@ def test_a_subset_says_how_large_it_is(data):
             (data / "dmcgb/video_easy").mkdir(parents=True, exist_ok=True)
             (data / "clip.avi").replace(data / f"dmcgb/video_easy/video{index}.mp4")
         assert video_clips("video_easy").label == label
+    (data / "dmcgb/video_easy/video0.mp4").unlink()
+    assert video_clips("video_easy").label == "official subset (9 of 10 clips, from video1)"
 
 
 class Trap:
