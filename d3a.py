@@ -67,7 +67,7 @@ class Args:
     encoder_tau: float = 0.05  # and its convolutions and projection
     temperature: float = 0.1  # the entropy's weight at first
     temperature_lr: float = 1e-4  # and the learning rate of its logarithm
-    encoder: Literal["dmcgb", "keypoints", "glimpse"] = "dmcgb"  # DMC-GB's eleven convolutions, or a small one
+    encoder: Literal["dmcgb", "keypoints", "glimpse", "fine"] = "dmcgb"  # DMC-GB's eleven convolutions, or a small one
     feature_dim: int = 100  # width of the projections
     hidden_dim: int = 1024  # width of the layers after them
     fast_render: bool = False  # coarser shapes and shadows, except in the final evaluation
@@ -87,6 +87,9 @@ class Args:
     video_dir: str | None = None  # a folder of clips for the video modes, in place of the benchmark's
     compile: bool = False  # torch.compile the losses, with CUDA graphs on a GPU
     bf16: bool = False  # train the policy's convolutions in bfloat16
+    n_step: int = 1  # not in the paper: rewards summed before bootstrapping
+    layer_norm: bool = False  # not in the paper: LayerNorm in the actor's and the critic's hidden layers
+    lr_decay: bool = False  # not in the paper: their learning rate falls along a cosine
 
 
 # Every row whose pattern matches "preset task" applies, from the top down.
@@ -97,8 +100,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "quick *": dict(total_steps=12_000, start_steps=500, batch_size=32, gamma=0.95, tau=0.05, encoder_tau=0.1,
                     temperature_lr=1e-3, encoder="keypoints", feature_dim=64, hidden_dim=256, fast_render=True,
                     checkpoint_every=1000, eval_every=4000, eval_short_episodes=1, eval_episodes=10),
-    "quick cartpole_*": dict(total_steps=25_000, frame_stack=2, gamma=0.96, temperature=0.3, temperature_lr=1e-4,
-                             encoder="glimpse", eval_every=5000),
+    "quick cartpole_*": dict(total_steps=9000, frame_stack=2, gamma=0.9, temperature=0.3, temperature_lr=1e-4,
+                             encoder="fine", hidden_dim=128, n_step=3, layer_norm=True, lr_decay=True, eval_every=0),
     "smoke *": dict(total_steps=30, action_repeat=100, start_steps=8, batch_size=4, encoder="keypoints", hidden_dim=32,
                     fast_render=True, checkpoint_every=12, eval_every=20, eval_short_episodes=1,
                     eval_modes=("train", "color_hard", "video_hard"), eval_episodes=1),
@@ -289,7 +292,7 @@ class Keypoints(nn.Module):
 
 
 class Glimpse(nn.Module):
-    """`quick`'s encoder for cartpole: a map of what stands out in a frame, seen through a window centred on it.
+    """A small encoder: a map of what stands out in a frame, seen through a window centred on it.
 
     At first, what stands out is an unusual colour, and two convolutions learn to correct that. The window (Gregor et
     al., 2015) undoes the random shift, so that even an untrained encoder shows the critic the pose.
@@ -318,10 +321,38 @@ class Glimpse(nn.Module):
         return torch.cat([seen[:, -1], 2 * seen.diff(dim=1).flatten(1)], dim=1)  # the newest frame, and the changes
 
 
+class FineGlimpse(Glimpse):
+    """`quick`'s encoder for cartpole: a `Glimpse` that decides what stands out pixel by pixel.
+
+    A pole is two pixels wide. Pooled first, its apparent angle changes with the random shift, and SAC stalls.
+    """
+
+    SIDE = 5
+
+    def forward(self, images: Tensor) -> Tensor:
+        frames, size, device = by_frame(images).flatten(0, 1), images.shape[-1], images.device
+        axis = torch.linspace(-1, 1, size, device=device)
+        spread = (-120 * (axis[:, None] - axis[1::3]).square()).clamp(min=-15).softmax(dim=1)  # (H, H / 3)
+        colors = F.layer_norm(frames, [size] * 2, eps=1e-4)
+        correction = self.filters((spread.T @ (colors @ spread) / 3).contiguous(memory_format=torch.channels_last))[
+            :, 0
+        ]
+        red, green, blue = colors.unbind(1)
+        contrast = (red * red).addcmul_(green, green).addcmul_(blue, blue).div_(3).sqrt_()
+        salience = F.hardtanh((spread @ (0.05 * correction - 2.5) @ spread.T).add_(contrast), 0, 1)  # (N, H, W)
+        weight = (spread.T @ (salience @ spread) / 9 + 0.01).pow(4)  # thick parts outweigh thin ones
+        centre = torch.stack([weight.sum(2), weight.sum(1)], dim=1) @ axis[1::3] / weight.sum((1, 2))[:, None]
+        places = centre[..., None] + torch.linspace(-0.5, 0.5, self.SIDE, device=device)
+        down, across = (-12 * (places[..., None] - axis).square()).clamp(min=-15).exp().unbind(1)  # (N, SIDE, H)
+        seen = torch.cat([(down @ salience @ across.mT).flatten(1) / 40, 2 * centre], dim=1)
+        seen = seen.unflatten(0, (images.shape[0], -1))
+        return torch.cat([seen[:, -1], 3 * seen.diff(dim=1).flatten(1)], dim=1)
+
+
 def convolutions(size: int, args: Args) -> tuple[nn.Module, int]:
     """The layers that actor and critic share, with no ReLU after the last, and their number of outputs."""
-    if args.encoder == "glimpse":
-        return Glimpse(args.bf16), (Glimpse.SIDE**2 + 2) * args.frame_stack
+    if glimpse := {"glimpse": Glimpse, "fine": FineGlimpse}.get(args.encoder):
+        return glimpse(args.bf16), (glimpse.SIDE**2 + 2) * args.frame_stack
     if args.encoder == "keypoints":
         return Keypoints(args.bf16), 32 * args.frame_stack
     layers: list[nn.Module] = [nn.Conv2d(3 * args.frame_stack, 32, 3, stride=2)]
@@ -334,11 +365,18 @@ def projection(inputs: int, outputs: int) -> nn.Sequential:
     return nn.Sequential(nn.Linear(inputs, outputs), nn.LayerNorm(outputs), nn.Tanh())
 
 
+def sac_head(inputs: int, outputs: int, args: Args) -> nn.Sequential:
+    layers = mlp(inputs, args.hidden_dim, outputs)
+    for place in (3, 1) if args.layer_norm else ():
+        layers.insert(place, nn.LayerNorm(args.hidden_dim))
+    return layers
+
+
 class GaussianActor(nn.Module):
     def __init__(self, inputs: int, action_dim: int, args: Args) -> None:
         super().__init__()
         self.projection = projection(inputs, args.feature_dim)
-        self.head = mlp(args.feature_dim, args.hidden_dim, 2 * action_dim)
+        self.head = sac_head(args.feature_dim, 2 * action_dim, args)
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
         mean, raw = self.head(self.projection(features)).chunk(2, dim=1)
@@ -352,7 +390,7 @@ class PixelCritic(nn.Module):
         super().__init__()
         self.convs, self.features = convolutions(size, args)
         self.projection = projection(self.features, args.feature_dim)
-        self.heads = nn.ModuleList(mlp(args.feature_dim + action_dim, args.hidden_dim, 1) for _ in range(2))
+        self.heads = nn.ModuleList(sac_head(args.feature_dim + action_dim, 1, args) for _ in range(2))
 
     def forward(self, images: Tensor, action: Tensor) -> Tensor:
         return self.from_features(self.convs(images), action)
@@ -480,7 +518,8 @@ class SAC(nn.Module):
     def critic_losses(self, batch: dict[str, Tensor], streams: list[Tensor]) -> dict[str, Tensor]:
         with torch.no_grad():  # the target never sees a strong augmentation
             action, log_prob = squashed_gaussian(*self.actor(self.critic.convs(batch["next_obs"])))
-            next_q, discount = self.target(batch["next_obs"], action), self.args.gamma * ~batch["terminated"]
+            next_q = self.target(batch["next_obs"], action)
+            discount = self.args.gamma ** batch.get("steps", 1) * ~batch["terminated"]
             target = soft_target(batch["reward"], discount, next_q, log_prob, self.log_alpha[0].exp())
         q = torch.stack([self.critic(images, batch["action"]) for images in streams])
         return {"losses/critic": stream_loss(q, target), "charts/target_q": target.mean()}
@@ -499,6 +538,8 @@ class SAC(nn.Module):
 
     def update(self, batch: dict[str, Tensor], strong: Tensor | None, number: int) -> dict[str, Tensor]:
         """`strong` is the augmented stream. Actor, temperature and target move at every second update."""
+        for name in ("critic", "actor") if self.args.lr_decay else ():
+            cosine_decay(self.optimizers[name], self.args.lr, number / self.args.total_steps)
         metrics = self.losses["critic"](batch, [batch["obs"]] if strong is None else [batch["obs"], strong])
         descend(self.optimizers["critic"], metrics["losses/critic"])
         if number % 2 == 0:
@@ -536,6 +577,10 @@ def descend(optimizer: torch.optim.Optimizer, loss: Tensor, *others: torch.optim
     loss.backward(inputs=[parameter for each in (optimizer, *others) for parameter in each.param_groups[0]["params"]])
     for each in optimizer, *others:
         each.step()
+
+
+def cosine_decay(optimizer: torch.optim.Optimizer, lr: float, progress: float) -> None:
+    optimizer.param_groups[0]["lr"] = lr * (1 + math.cos(math.pi * progress)) / 2
 
 
 @torch.no_grad()
@@ -638,17 +683,25 @@ def memory_limit() -> float:
     return min(limits)
 
 
-def shifted_batch(replay: Replay, batch_size: int, frame_stack: int) -> dict[str, Tensor]:
-    """Transitions whose two observations each have their own random shift."""
+def shifted_batch(
+    replay: Replay, batch_size: int, frame_stack: int, n_step: int = 1, gamma: float = 1
+) -> dict[str, Tensor]:
+    """Transitions of up to n steps within an episode, whose two observations each have their own random shift."""
     rows = replay.sample(batch_size, frame_stack)
-    stacks, next_stacks = replay.stacks(rows, frame_stack), replay.stacks(rows + 1, frame_stack)
+    ahead = rows[:, None] + torch.arange(1, n_step + 1)  # (B, n)
+    inside = ((ahead < replay.count) & (replay.age(ahead) > 0)).cumprod(dim=1)
+    steps, weights = inside.sum(dim=1), (inside * gamma ** torch.arange(n_step)).to(replay.device, non_blocking=True)
+    stacks, next_stacks = replay.stacks(rows, frame_stack), replay.stacks(rows + steps, frame_stack)
     offsets, next_offsets = random_offsets(2 * batch_size, replay.device).chunk(2)
     return {
         "stacks": stacks,
         "offsets": offsets,
         "obs": to_unit(shift(replay.get("frame", stacks).flatten(1, 2), offsets, reach=4)),
         "next_obs": to_unit(shift(replay.get("frame", next_stacks).flatten(1, 2), next_offsets, reach=4)),
-        **{name: replay.get(name, rows + 1) for name in ("action", "reward", "terminated")},
+        "action": replay.get("action", rows + 1),
+        "reward": (replay.get("reward", ahead) * weights).sum(dim=1),
+        "terminated": replay.get("terminated", rows + steps),
+        "steps": steps.to(replay.device, non_blocking=True),
     }
 
 
@@ -1110,7 +1163,7 @@ def main(args: Args) -> None:
 
     for step in run.steps():
         while step > args.start_steps and run.updates < step - 1 and not STOP.is_set():  # one for each step taken
-            batch = shifted_batch(replay, args.batch_size, args.frame_stack)
+            batch = shifted_batch(replay, args.batch_size, args.frame_stack, args.n_step, args.gamma)
             mask, aug = shifted_masks(replay, batch), args.augs[torch.randint(len(args.augs), ())]
             pool = overlay_pool(overlays, run)
             strong = differential_view(batch, mask, aug, pool, agent.critic, gate if step >= stable_steps else None)

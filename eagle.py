@@ -6,7 +6,8 @@ An expert that sees the simulator's state labels every observation, and a studen
 those labels. The two take turns to collect. Strong augmentation would make the student ignore the background, but
 it also destroys the robot, so a mask says which pixels to leave alone. The mask needs no labels: to rebuild one frame
 from the frame before, only what moved has to come from the new frame, and to predict the expert's action only what
-matters to control has to be kept. A sparsity penalty drops the rest. The finished policy uses no mask.
+matters to control has to be kept. A sparsity penalty drops the rest. The finished policy runs without
+the mask's networks.
 
     python eagle.py --env walker_walk --lam 0.001
     python eagle.py --env walker_walk --no-mask      # E+Aug; also --aug none, --beta 0, --lam 0, --no-ae
@@ -99,35 +100,34 @@ class Args:
     lam_scale: float = 1.0  # multiplies λ; part of how the losses are normalised, see SPARSITY_SCALE
     sharpen_mask: bool = False  # not in the paper: mask values from 0.2 to 0.7 are stretched over 0 to 1 before use
     keypoints: bool = False  # not in the paper: the student is a `KeypointStudent`
+    tight_mask: bool = False  # not in the paper: the mask is cut to the pixel by the colours it keeps, see `tighten`
+    redraw: bool = False  # not in the paper: the student is a `RedrawingStudent`
 
 
+# What `quick` changes on both robot benchmarks, whose objects are small and change colour in the tests.
+ROBOTS = dict(total_steps=8000, mask_steps=1600, keypoints=True, redraw=False, tight_mask=False, small_encoder=False,
+              split_frames=False, alpha_start=0.4, alpha_spread=0.6, eval_every=0)  # fmt: skip
 # Every row whose pattern matches "preset task" applies, from the top down.
 PRESETS: dict[str, dict[str, Any]] = {
-    "quick *": dict(total_steps=9000, start_steps=64, update_every=1, batch_size=32, lr=1e-3, feature_dim=256,
-                    hidden_dim=256, mask_lr=2e-3, mask_batch_size=8, mask_channels=16, small_encoder=True,
-                    split_frames=True, lr_decay=True, alpha_spread=0.6, overlay_drift=2, robot_jitter=0.1,
-                    mask_steps=1000, episode_steps=125, fast_render=True, checkpoint_every=1000, eval_every=3000,
-                    eval_short_episodes=1, eval_modes=("train", "video_hard"), eval_episodes=20),
+    "quick *": dict(total_steps=18_000, start_steps=64, batch_size=32, lr=2e-3, feature_dim=256, hidden_dim=256,
+                    mask_lr=2e-3, mask_batch_size=8, mask_channels=16, mask_steps=2000, tight_mask=True, redraw=True,
+                    small_encoder=True, split_frames=True, lr_decay=True, alpha_start=0.9, alpha_spread=1.0,
+                    overlay_drift=2, robot_jitter=0.15, episode_steps=125, fast_render=True, checkpoint_every=1000,
+                    eval_every=6000, eval_short_episodes=1, eval_modes=("train", "video_hard"), eval_episodes=20),
     "quick cartpole_*": dict(action_repeat=4),
-    "quick walker_*": dict(total_steps=20_000, update_every=2, mask_steps=2000, alpha_start=0.6, alpha_end=0.6,
-                           alpha_spread=0.8, sharpen_mask=True, checkpoint_every=2000, eval_every=10_000),
     "smoke *": dict(total_steps=30, action_repeat=100, start_steps=8, batch_size=4, hidden_dim=32, mask_channels=8,
                     small_encoder=True, fast_render=True, checkpoint_every=12, eval_every=20, eval_short_episodes=1,
                     eval_modes=("train", "color_hard", "video_hard"), eval_episodes=1),
-    "* rmdb_*": dict(action_repeat=1, frame_stack=1, eval_modes=("train", "test1", "test2", "test3", "test4", "test5")),
-    "* dogb_*": dict(action_repeat=1, frame_stack=1, buffer_size=100_000,
+    "* rmdb_*": dict(action_repeat=1, frame_stack=1, lam=0.01, lam_scale=0.3, aug="conv",
+                     eval_modes=("train", "test1", "test2", "test3", "test4", "test5")),
+    "* dogb_*": dict(action_repeat=1, frame_stack=1, lam=0.01, lam_scale=0.1, buffer_size=100_000,
                      eval_modes=("train", "backgrounds", "scenarios")),
     "* *:*": dict(action_repeat=1, eval_modes=("train",)),  # a gymnasium environment
-    "quick dogb_*": dict(action_repeat=4),
+    "quick rmdb_*": dict(ROBOTS, aug="both", robot_jitter=0.6, episode_steps=25),
+    "quick rmdb_push": dict(total_steps=18_000, mask_steps=3000),
+    "quick dogb_*": dict(ROBOTS, total_steps=6000, action_repeat=4, robot_jitter=0.1, episode_steps=50),
     "smoke rmdb_*": dict(action_repeat=5, eval_modes=("train", "test1")),
     "smoke dogb_*": dict(action_repeat=50),
-    "* rmdb_[a-z]*": dict(lam=0.01, lam_scale=0.3, aug="conv"),
-    "* dogb_[a-z]*": dict(lam=0.01, lam_scale=0.1),
-    "quick [rd][mo][dg]b_*": dict(total_steps=8000, update_every=2, lr=2e-3, mask_steps=1600, keypoints=True,
-                                  small_encoder=False, split_frames=False, eval_every=0),  # both robot benchmarks
-    "quick rmdb_[a-z]*": dict(aug="both", robot_jitter=0.6, episode_steps=25),
-    "quick rmdb_push": dict(total_steps=18_000, mask_steps=3000),
-    "quick dogb_[a-z]*": dict(total_steps=6000, episode_steps=50),
 }  # fmt: skip
 MAY_BE_ZERO = {"seed", "eval_every", "lam", "beta", "alpha_start", "alpha_end", "alpha_spread", "overlay_drift"}
 MAY_BE_ZERO |= {"robot_jitter", "mask_steps"}
@@ -239,8 +239,9 @@ class Attention(nn.Module):
 class MaskModel(nn.Module):
     """The four networks of Figure 2. They see single frames, and features have half a frame's height and width."""
 
-    def __init__(self, size: int, action_dim: int, width: int) -> None:
+    def __init__(self, size: int, action_dim: int, width: int, tight: bool = False) -> None:
         super().__init__()
+        self.colors = nn.Buffer(torch.zeros(2, 16**3)) if tight else None  # of each colour, pixels kept and pixels seen
         self.encoder = nn.Sequential(padded_conv(3, width, 4, 2), nn.ReLU(), nn.Conv2d(width, width, 1), nn.ReLU())
         self.attention = Attention(width)
         self.decoder = nn.Sequential(
@@ -258,6 +259,10 @@ class MaskModel(nn.Module):
         """The mask of each frame of a stack, for use and not for learning: (B, frames, h, w)."""
         _, masks = self.eval().encode(images.reshape(-1, 3, *images.shape[2:]))
         return masks.view(len(images), -1, *masks.shape[2:])
+
+    def full_size(self, images: Tensor) -> Tensor:
+        masks = upsample(self(images))
+        return masks if self.colors is None else tighten(masks, images, self.colors)
 
 
 class Convolutions(nn.Sequential):
@@ -322,12 +327,54 @@ class KeypointStudent(nn.Module):
         return self.head(3 * points.flatten(1)).tanh()
 
 
+class RedrawingStudent(nn.Module):
+    """π in `quick`: it draws what the mask keeps of each frame, small and on black, and acts on the drawings.
+
+    An action is a few numbers, from which it takes very long to learn what to ignore. A drawing has a target at every
+    pixel, as in RCAN (James et al., 2019).
+    """
+
+    def __init__(self, size: int, action_dim: int, args: Args) -> None:
+        super().__init__()
+
+        def block(*shape: int) -> list[nn.Module]:  # inputs, outputs, kernel, stride, padding
+            return [nn.Conv2d(*shape), nn.BatchNorm2d(shape[1]), nn.ReLU(True)]  # type: ignore[arg-type]
+
+        self.near, self.detail = (
+            Convolutions(nn.Conv2d(3, 16, 5, 3, 1), nn.ReLU(True), bf16=args.bf16),
+            nn.Conv2d(16, 3, 1),
+        )
+        self.far = Convolutions(*block(16, 32, 3, 2, 1), *block(32, 32, 3, 1, 1), nn.Conv2d(32, 12, 1), bf16=args.bf16)
+        layers = *block(3 * args.frame_stack, 32, 4, 2, 1), *block(32, 64, 3, 2), *block(64, 64, 3), nn.Flatten()
+        self.late = Convolutions(*layers, bf16=args.bf16)
+        trunk = (
+            nn.Linear(64 * ((size // 6 - 1) // 2 - 2) ** 2, args.feature_dim),
+            nn.LayerNorm(args.feature_dim),
+            nn.ReLU(),
+        )
+        hidden = nn.Linear(args.feature_dim, args.hidden_dim), nn.ReLU()
+        self.head = nn.Sequential(*trunk, *hidden, nn.Linear(args.hidden_dim, action_dim))
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return self.from_drawing(self.draw(to_unit(pixels)))
+
+    def draw(self, images: Tensor) -> Tensor:  # (B, 3 * frames, H, W) -> logits, (B, 3 * frames, H / 3, W / 3)
+        near = self.near((images - 0.5).unflatten(1, (-1, 3)).flatten(0, 1))
+        logits = self.detail(near) + F.pixel_shuffle(self.far(near), 2) - 3
+        return logits.unflatten(0, (images.shape[0], -1)).flatten(1, 2)
+
+    def from_drawing(self, logits: Tensor) -> Tensor:
+        drawn = logits.sigmoid()  # the newest frame, and the changes that led to it
+        return self.head(self.late(torch.cat([drawn[:, -3:], drawn[:, 3:] - drawn[:, :-3]], dim=1))).tanh()
+
+
 # --------------------------------------------------- The method ---------------------------------------------------
 
 # The paper does not say how its norms are scaled, and that decides whether a mask appears. Here each term is a mean
 # over its elements, and these constants are those under which the paper's β and λ give a clean one. Less moves
 # between two frames of RMDB or DOGB, and there the paper's λ would shut the mask but for --lam-scale.
 CONTROL_SCALE, SPARSITY_SCALE = 0.01, 5.0
+REDRAWING_SCALE = 100.0  # most of a drawing is black, so its loss is small beside Eq. 7's
 
 
 def blend_features(z_source: Tensor, m_source: Tensor, z_target: Tensor, m_target: Tensor) -> Tensor:
@@ -372,13 +419,42 @@ def upsample(masks: Tensor) -> Tensor:
     return weights.T @ masks @ weights
 
 
+def color_bins(images: Tensor) -> Tensor:
+    """(B, frames, H, W): each pixel's colour, as one of 16³."""
+    red, green, blue = (15.99 * images).int().unflatten(1, (-1, 3)).unbind(2)
+    return 256 * red + 16 * green + blue
+
+
+def count_colors(colors: Tensor, masks: Tensor, images: Tensor) -> None:
+    """Running sums for each colour, over about 50 batches: of the mask on its pixels, and of those pixels."""
+    both = torch.stack([masks.flatten(), torch.ones_like(masks).flatten()])
+    colors.mul_(0.98).index_add_(1, color_bins(images).flatten().long(), both)
+
+
+def tighten(masks: Tensor, images: Tensor, colors: Tensor) -> Tensor:
+    """Near what the mask keeps, each pixel gets the mask's mean over all pixels of its colour.
+
+    The mask has half a frame's resolution, so it spares a halo of the training scene, which outlines the robot for
+    the student and is missing in a test. The halo's colours are mostly found outside the mask, and the robot's inside.
+    """
+    return (colors[0] / (colors[1] + 1))[color_bins(images)] * (masks > 0.2)
+
+
+def redrawing_loss(logits: Tensor, obs: Tensor, mask: Tensor) -> Tensor:
+    """Cross-entropy to the clean frames under their masks, averaged over blocks of 3 × 3 pixels."""
+    kept = (obs.unflatten(1, (-1, 3)) * mask[:, :, None]).flatten(1, 2)
+    pool = F.avg_pool1d(torch.eye(obs.shape[-1], device=obs.device), 3)
+    return F.binary_cross_entropy_with_logits(logits, (pool.T @ (kept @ pool)).clamp(0, 1))
+
+
 class Eagle(nn.Module):
     def __init__(self, size: int, action_dim: int, args: Args) -> None:
         super().__init__()
         self.args = args
-        self.student = KeypointStudent(action_dim, args) if args.keypoints else Student(size, action_dim, args)
+        flat = RedrawingStudent if args.redraw else Student
+        self.student: Any = KeypointStudent(action_dim, args) if args.keypoints else flat(size, action_dim, args)
         self.student.apply(orthogonal_init)
-        self.mask_model = MaskModel(size, action_dim, args.mask_channels).to(args.device)
+        self.mask_model = MaskModel(size, action_dim, args.mask_channels, args.tight_mask).to(args.device)
         to_device(self.student, args.device)
         self.optimizers = {"student": adam(self.student, args.lr), "mask": adam(self.mask_model, args.mask_lr)}
         self.losses = {"mask": compiled(mask_losses, args), "student": compiled(self.student_losses, args)}
@@ -389,6 +465,8 @@ class Eagle(nn.Module):
         source, target = to_unit(shift(pair, batch["offsets"][few], reach=4)).chunk(2, dim=1)
         losses = self.losses["mask"](self.mask_model.train(), source, target, batch["label"][few])
         descend(self.optimizers["mask"], attention_loss(losses, args.beta, args.lam * args.lam_scale, args.ae))
+        if self.mask_model.colors is not None:
+            count_colors(self.mask_model.colors, upsample(self.mask_model(target)), target)
         return {f"losses/{name}": loss for name, loss in losses.items()}
 
     def augment(self, batch: dict[str, Tensor], pool: Tensor, progress: float) -> tuple[Tensor, Tensor, Tensor]:
@@ -397,11 +475,13 @@ class Eagle(nn.Module):
         if not args.mask:
             mask = torch.zeros_like(obs[:, ::3])
         elif "mask" in batch:
-            mask = shift(upsample(batch["mask"]), batch["offsets"], reach=4)
+            mask = shift(batch["mask"] if args.tight_mask else upsample(batch["mask"]), batch["offsets"], reach=4)
         else:
-            mask = upsample(self.mask_model(obs))
+            mask = self.mask_model.full_size(obs)
         if args.sharpen_mask:
             mask = (2 * mask - 0.4).clamp_(0, 1)
+        if args.tight_mask:  # all or nothing, and the edge falls elsewhere in each sample
+            mask = mask.gt_(0.3 + 0.3 * torch.rand(len(mask), 1, 1, 1, device=mask.device))
         if args.aug == "none":
             return obs, mask, obs
         strong = obs if args.aug == "overlay" else random_conv(obs)
@@ -410,14 +490,21 @@ class Eagle(nn.Module):
             strong = drifting_overlay(strong, pool, alpha, args.alpha_spread, args.overlay_drift)
         return obs, mask, masked_blend(random_gain(obs, args.robot_jitter) if args.robot_jitter else obs, strong, mask)
 
-    def student_losses(self, images: Tensor, label: Tensor) -> dict[str, Tensor]:
-        return {"losses/distillation": distillation_loss(self.student.from_unit(images), label)}
+    def student_losses(self, images: Tensor, label: Tensor, *truth: Tensor) -> dict[str, Tensor]:
+        if not self.args.redraw:
+            return {"losses/distillation": distillation_loss(self.student.from_unit(images), label)}
+        logits = self.student.draw(images)
+        losses = {"losses/distillation": distillation_loss(self.student.from_drawing(logits), label)}
+        return losses | ({"losses/redrawing": redrawing_loss(logits, *truth)} if self.args.mask else {})
 
-    def update_student(self, images: Tensor, label: Tensor, progress: float) -> dict[str, Tensor]:
+    def update_student(self, images: Tensor, label: Tensor, progress: float, *truth: Tensor) -> dict[str, Tensor]:
+        """`truth`, the clean observation and its mask, is for a student that redraws."""
         if self.args.lr_decay:
             cosine_decay(self.optimizers["student"], self.args.lr, progress)
-        metrics = self.losses["student"](images, label)
-        descend(self.optimizers["student"], metrics["losses/distillation"])
+        self.student.train()
+        metrics = self.losses["student"](images, label, *truth)
+        redrawing = REDRAWING_SCALE * metrics.get("losses/redrawing", 0)
+        descend(self.optimizers["student"], metrics["losses/distillation"] + redrawing)
         return metrics
 
 
@@ -552,13 +639,16 @@ class MaskCache:
 
     def __init__(self, model: MaskModel, replay: Replay) -> None:
         frames, self.model, self.replay = replay.columns["frame"], model, replay
-        self.masks = frames.new_empty(replay.capacity, *[frames.shape[2] // 2] * 2, device=replay.device)
+        self.compute, side = (
+            (model, frames.shape[2] // 2) if model.colors is None else (model.full_size, frames.shape[2])
+        )
+        self.masks = frames.new_empty(replay.capacity, side, side, device=replay.device)
         self.rows = torch.full((replay.capacity,), -1, dtype=torch.int32)  # whose mask each place holds
 
     def __call__(self, rows: Tensor) -> Tensor:
         places = rows % len(self.rows)
         for row in rows[self.rows[places] != rows].unique():  # one at a time, so that a resumed run gets the same bits
-            mask = self.model(to_unit(self.replay.get("frame", row[None])))[0, 0]
+            mask = self.compute(to_unit(self.replay.get("frame", row[None])))[0, 0]
             self.masks[int(row) % len(self.rows)], self.rows[row % len(self.rows)] = (255 * mask).round(), row
         return to_unit(self.masks[places.to(self.replay.device, non_blocking=True)])
 
@@ -1009,7 +1099,7 @@ def score_mask(agent: Eagle) -> dict[str, float]:
             frame, robot = to_unit(torch.as_tensor(obs["pixels"][None, -3:], device=args.device)), scene.segment()
             masks.append(upsample(agent.mask_model(frame))[0, 0].cpu().numpy())
             truths.append({"on_robot": robot, "off_robot": ~robot, **getattr(scene, "regions", dict)()})
-            return act(agent.student, obs["pixels"], args.device)
+            return act(agent.student.eval(), obs["pixels"], args.device)
 
         while len(masks) < 250 / args.action_repeat and hasattr(scene, "segment"):  # whole episodes
             play(env, policy)
@@ -1022,6 +1112,9 @@ def score_mask(agent: Eagle) -> dict[str, float]:
 
 def main(args: Args) -> None:
     args = check_learner(args)
+    if args.redraw and (args.keypoints or not (args.small_encoder and args.split_frames)):
+        print("--redraw is off: it needs --small-encoder and --split-frames, and --keypoints overrules it.")
+        args = replace(args, redraw=False)
     prepare_torch(args.seed)
     given = stored_program(args.expert, "policy.pt2")
     expert = load_expert(given, args) if given else None
@@ -1044,7 +1137,7 @@ def main(args: Args) -> None:
             episode.begin(int(torch.randint(2**31, ())))
             replay.add(0, frame=episode.obs["pixels"][-3:], label=label())
         student_turn = episode.number % 2 == 0
-        episode.step(act(agent.student, episode.obs["pixels"], args.device) if student_turn else label())
+        episode.step(act(agent.student.eval(), episode.obs["pixels"], args.device) if student_turn else label())
         replay.add(episode.age, frame=episode.obs["pixels"][-3:], label=label())
         if episode.over:
             run.log_return("episodic_return" if student_turn else "expert_return", episode.total, episode.success)
@@ -1055,10 +1148,10 @@ def main(args: Args) -> None:
             metrics = agent.update_mask(batch) if args.mask and not settled else {}
             clean, mask, augmented = agent.augment(batch, overlay_pool(overlays, run), progress)
             draw_panel(run, clean, mask, augmented)
-            run.log_update(metrics | agent.update_student(augmented, batch["label"], progress))
+            run.log_update(metrics | agent.update_student(augmented, batch["label"], progress, clean, mask))
 
         if args.eval_every and step % args.eval_every == 0:
-            short_evaluation(run, agent.student)
+            short_evaluation(run, agent.student.eval())
 
     env.close()
     notes = {"mask": score_mask(agent)} if args.mask and "mask" not in run.results else {}

@@ -65,11 +65,12 @@ def _eagle(script: Any, args: Any) -> Workload:
 
     def prepare() -> Any:
         batch = script.labelled_batch(replay, args.batch_size, args.frame_stack, cache)
-        return batch, agent.augment(batch, pool, 0.5)[2]
+        return batch, *agent.augment(batch, pool, 0.5)
 
     def update(prepared: Any) -> dict[str, Any]:
-        batch, images = prepared
-        return ({} if cache else agent.update_mask(batch)) | agent.update_student(images, batch["label"], 0.5)
+        batch, clean, mask, images = prepared
+        metrics = {} if cache else agent.update_mask(batch)
+        return metrics | agent.update_student(images, batch["label"], 0.5, clean, mask)
 
     return Workload(prepare, update, agent)
 
@@ -83,7 +84,7 @@ def _sac(script: Any, args: Any) -> Workload:
     gate = script.Gate(args.window, args.quantile) if hasattr(script, "Gate") and args.device != "meta" else None
 
     def prepare() -> Any:
-        batch = script.shifted_batch(replay, args.batch_size, args.frame_stack)
+        batch = script.shifted_batch(replay, args.batch_size, args.frame_stack, args.n_step, args.gamma)
         if not masks:
             return batch, script.strong_view(batch["obs"], args.aug, pool)
         mask = script.shifted_masks(replay, batch)

@@ -165,7 +165,45 @@ def test_the_paper_preset_is_table_6_and_a_flag_wins():
     table |= dict(buffer_size=500_000, total_steps=500_000, beta=0.5, alpha_start=0.4, alpha_end=0.9, action_repeat=2)
     assert {name: getattr(args, name) for name in table} == table
     departures = "small_encoder split_frames lr_decay alpha_spread overlay_drift robot_jitter mask_steps fast_render"
-    departures += " sharpen_mask keypoints"
+    departures += " sharpen_mask keypoints tight_mask redraw"
     assert not any(getattr(args, name) for name in departures.split())
     quick = eagle.parse_args(["--device", "cpu", "--batch-size", "256", "--no-split-frames"])
     assert (quick.preset, quick.batch_size, quick.split_frames, quick.small_encoder) == ("quick", 256, False, True)
+
+
+def test_tightening_drops_the_halo_and_a_far_patch_of_the_robots_color():
+    images, masks, colors = torch.zeros(1, 3, 10, 10), torch.zeros(1, 1, 10, 10), torch.zeros(2, 16**3)
+    images[:, 2], masks[..., 1:6, 1:6] = 0.5, 0.8  # a blue scene, and a mask that is a pixel too wide all round
+    images[..., 2:5, 2:5] = images[..., 9:, 9:] = torch.tensor([0.9, 0.6, 0.3]).view(3, 1, 1)
+    eagle.count_colors(colors, masks, images)
+    wanted = torch.zeros(10, 10)
+    wanted[1:6, 1:6], wanted[2:5, 2:5] = 0.8 * 16 / (90 + 1), 0.8 * 9 / (10 + 1)
+    assert torch.allclose(eagle.tighten(masks, images, colors)[0, 0], wanted)
+
+
+def test_a_tight_mask_is_all_or_nothing_and_its_edge_varies():
+    data = batch() | {"mask": torch.linspace(0, 1, 84).expand(4, 3, 84, 84), "offsets": torch.zeros(4, 2).long()}
+    mask = agent(tight_mask=True).augment(data, data["next_frame"], progress=0)[1]
+    assert mask.unique().tolist() == [0, 1] and len(mask.sum((1, 2, 3)).unique()) > 1
+    assert not mask[..., :25].any() and mask[..., 50:].all()
+
+
+def test_the_drawings_target_is_the_clean_frame_under_its_mask():
+    obs, mask = torch.tensor([0.9, 0.6, 0.3]).view(1, 3, 1, 1).expand(1, 3, 3, 3), torch.eye(3)[None, None]
+    wanted = [-t * np.log(0.75) - (1 - t) * np.log(0.25) for t in (0.3, 0.2, 0.1)]
+    assert eagle.redrawing_loss(torch.full((1, 3, 1, 1), np.log(3)), obs, mask) == pytest.approx(np.mean(wanted))
+
+
+@pytest.mark.parametrize(("loss", "acting"), [("losses/redrawing", False), ("losses/distillation", True)])
+def test_what_each_loss_of_a_redrawing_student_trains(loss, acting):
+    learner, data = agent(redraw=True), batch()
+    clean, mask, augmented = learner.augment(data, data["next_frame"], progress=0)
+    learner.student_losses(augmented, data["label"], clean, mask)[loss].backward()
+    assert has_gradient(learner.student.near) and has_gradient(learner.student.late) == acting
+    assert not has_gradient(learner.mask_model)
+
+
+def test_with_no_mask_there_is_nothing_to_redraw():
+    learner, data = agent(redraw=True, mask=False), batch()
+    clean, mask, augmented = learner.augment(data, data["next_frame"], progress=0)
+    assert set(learner.update_student(augmented, data["label"], 0, clean, mask)) == {"losses/distillation"}

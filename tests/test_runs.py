@@ -130,8 +130,8 @@ def test_a_full_disk_loses_only_the_latest_steps(unbroken):
 def test_each_script_resumes_bit_for_bit(script, expert_dir, segmenter_dir, monkeypatch):
     departures = "--mask-steps 18 --split-frames --lr-decay --alpha-spread 0.5 --overlay-drift 2 --robot-jitter 0.1"
     flags = {
-        eagle: [*BRIEF, "--expert", expert_dir, *departures.split(), "--episode-steps", 7],
-        svea: [*BRIEF, "--aug", "overlay"],
+        eagle: [*BRIEF, "--expert", expert_dir, *departures.split(), "--episode-steps", 7, "--tight-mask", "--redraw"],
+        svea: [*BRIEF, "--aug", "overlay", "--encoder", "fine", "--n-step", 3, "--layer-norm", "--lr-decay"],
         segnet_pretrain: TASK,
     }.get(script, [*BRIEF, "--segmenter", segmenter_dir])
     train(script, *flags, "--run-dir", "whole", *([] if script is segnet_pretrain else ["--eval-every", 16]))

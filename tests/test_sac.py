@@ -114,6 +114,18 @@ def test_a_glimpse_follows_the_robot_and_keeps_its_shape():
     assert (seen[1, -2:] - seen[0, -2:]).tolist() == pytest.approx([0, 3 * 4 * 2 / 27], abs=1e-4)
 
 
+def test_a_fine_glimpse_tells_a_thin_poles_angle_wherever_the_shift_puts_it():
+    def seen(tip, offset):
+        image = cv2.rectangle(np.zeros((84, 84), np.uint8), (38, 39), (46, 45), 255, cv2.FILLED)
+        image = cv2.line(image, (42, 42), (42 + tip, 18), 255, 1, cv2.LINE_AA)
+        return encoder(svea.shift(torch.tensor(image).expand(1, 3, 84, 84) / 255, torch.tensor([offset])))[0, :-2]
+
+    torch.manual_seed(0)
+    encoder = svea.FineGlimpse()
+    moved = max((seen(0, offset) - seen(0, (0, 0))).norm() for offset in [(1, 1), (-2, 4), (0, -1)])
+    assert moved < (seen(2, (0, 0)) - seen(0, (0, 0))).norm() / 4
+
+
 def test_the_paper_networks_and_table_2():
     convs, features = svea.convolutions(84, svea.Args())
     assert features == 14112 and sum(isinstance(layer, torch.nn.Conv2d) for layer in convs) == 11
@@ -213,3 +225,16 @@ def test_d3a_drops_the_mask_only_when_the_gate_accepts():
         view = d3a.differential_view(data, mask, "grayscale", None, critic, gate)
         torch.manual_seed(0)
         assert torch.equal(view, torch.where(mask[:, :1] > 0, d3a.random_conv(data["obs"]), grey))
+
+
+def test_n_step_transitions_stop_at_the_end_of_an_episode_and_of_the_replay():
+    torch.manual_seed(0)
+    frame = torch.zeros(3, 84, 84, dtype=torch.uint8)
+    replay = svea.Replay(svea.Args(device="cpu", buffer_size=20), frame=frame, action=0.0, reward=0.0, terminated=False)
+    for row, age in enumerate([0, 1, 2, 3, 4, 0, 1]):
+        replay.add(age, frame=frame + row, action=row, reward=row, terminated=row == 4)
+    data = svea.shifted_batch(replay, 64, 1, n_step=3, gamma=0.5)
+    rows = [(255 * data[name][:, 0, 0, 0]).round() for name in ("obs", "next_obs")]
+    rows += [data[name] for name in ("action", "reward", "steps", "terminated")]
+    wanted = {(0, 3, 1, 2.75, 3, 0), (1, 4, 2, 4.5, 3, 1), (2, 4, 3, 5, 2, 1), (3, 4, 4, 4, 1, 1), (5, 6, 6, 6, 1, 0)}
+    assert set(zip(*(row.tolist() for row in rows), strict=True)) == wanted

@@ -38,7 +38,15 @@ def test_updates_need_no_value_on_the_host(name, preset, monkeypatch):
     assert all(value.is_meta for batch in batches[:2] for value in work.update(batch).values())
 
 
-@pytest.mark.parametrize(("name", "changes"), [("svea", {"encoder": "glimpse"}), ("eagle", {"keypoints": True})])
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("svea", {"encoder": "glimpse"}),
+        ("svea", {"encoder": "fine"}),
+        ("eagle", {"keypoints": True, "redraw": False, "tight_mask": False}),
+        ("eagle", {"mask_steps": 0}),
+    ],
+)
 def test_nor_do_the_other_small_networks(name, changes, monkeypatch):
     work = on_meta(name, "quick", monkeypatch, **changes)
     assert all(value.is_meta for value in work.update(work.prepare()).values())
