@@ -639,9 +639,8 @@ class MaskCache:
 
     def __init__(self, model: MaskModel, replay: Replay) -> None:
         frames, self.model, self.replay = replay.columns["frame"], model, replay
-        self.compute, side = (
-            (model, frames.shape[2] // 2) if model.colors is None else (model.full_size, frames.shape[2])
-        )
+        self.compute: Callable[[Tensor], Tensor] = model if model.colors is None else model.full_size
+        side = frames.shape[2] // (2 if model.colors is None else 1)
         self.masks = frames.new_empty(replay.capacity, side, side, device=replay.device)
         self.rows = torch.full((replay.capacity,), -1, dtype=torch.int32)  # whose mask each place holds
 
