@@ -105,8 +105,8 @@ class Args:
 
 
 # What `quick` changes on both robot benchmarks, whose objects are small and change colour in the tests.
-ROBOTS = dict(total_steps=8000, mask_steps=1600, keypoints=True, redraw=False, tight_mask=False, small_encoder=False,
-              split_frames=False, alpha_start=0.4, alpha_spread=0.6, eval_every=0)  # fmt: skip
+ROBOTS = dict(total_steps=12_000, update_every=1, lr=6e-3, mask_steps=1600, keypoints=True, redraw=False,
+              small_encoder=False, split_frames=False, alpha_start=0.4, alpha_spread=0.6, eval_every=0)  # fmt: skip
 # Every row whose pattern matches "preset task" applies, from the top down.
 PRESETS: dict[str, dict[str, Any]] = {
     "quick *": dict(total_steps=18_000, start_steps=64, batch_size=32, lr=2e-3, feature_dim=256, hidden_dim=256,
@@ -123,9 +123,11 @@ PRESETS: dict[str, dict[str, Any]] = {
     "* dogb_*": dict(action_repeat=1, frame_stack=1, lam=0.01, lam_scale=0.1, buffer_size=100_000,
                      eval_modes=("train", "backgrounds", "scenarios")),
     "* *:*": dict(action_repeat=1, eval_modes=("train",)),  # a gymnasium environment
-    "quick rmdb_*": dict(ROBOTS, aug="both", robot_jitter=0.6, episode_steps=25),
-    "quick rmdb_push": dict(total_steps=18_000, mask_steps=3000),
-    "quick dogb_*": dict(ROBOTS, total_steps=6000, action_repeat=4, robot_jitter=0.1, episode_steps=50),
+    "quick rmdb_*": dict(ROBOTS, aug="overlay", robot_jitter=0.6, episode_steps=25),
+    "quick rmdb_reach": dict(total_steps=6000),
+    "quick rmdb_push": dict(total_steps=36_000),
+    "quick rmdb_hammer": dict(total_steps=24_000),
+    "quick dogb_*": dict(ROBOTS, action_repeat=4, robot_jitter=0.1, episode_steps=50),
     "smoke rmdb_*": dict(action_repeat=5, eval_modes=("train", "test1")),
     "smoke dogb_*": dict(action_repeat=50),
 }  # fmt: skip
@@ -259,10 +261,6 @@ class MaskModel(nn.Module):
         """The mask of each frame of a stack, for use and not for learning: (B, frames, h, w)."""
         _, masks = self.eval().encode(images.reshape(-1, 3, *images.shape[2:]))
         return masks.view(len(images), -1, *masks.shape[2:])
-
-    def full_size(self, images: Tensor) -> Tensor:
-        masks = upsample(self(images))
-        return masks if self.colors is None else tighten(masks, images, self.colors)
 
 
 class Convolutions(nn.Sequential):
@@ -475,13 +473,13 @@ class Eagle(nn.Module):
         if not args.mask:
             mask = torch.zeros_like(obs[:, ::3])
         elif "mask" in batch:
-            mask = shift(batch["mask"] if args.tight_mask else upsample(batch["mask"]), batch["offsets"], reach=4)
+            mask = shift(upsample(batch["mask"]), batch["offsets"], reach=4)
         else:
-            mask = self.mask_model.full_size(obs)
+            mask = upsample(self.mask_model(obs))
         if args.sharpen_mask:
             mask = (2 * mask - 0.4).clamp_(0, 1)
-        if args.tight_mask:  # all or nothing, and the edge falls elsewhere in each sample
-            mask = mask.gt_(0.3 + 0.3 * torch.rand(len(mask), 1, 1, 1, device=mask.device))
+        if (colors := self.mask_model.colors) is not None:  # all or nothing, with another edge in each sample
+            mask = tighten(mask, obs, colors).gt_(0.3 + 0.3 * torch.rand(len(mask), 1, 1, 1, device=mask.device))
         if args.aug == "none":
             return obs, mask, obs
         strong = obs if args.aug == "overlay" else random_conv(obs)
@@ -639,15 +637,14 @@ class MaskCache:
 
     def __init__(self, model: MaskModel, replay: Replay) -> None:
         frames, self.model, self.replay = replay.columns["frame"], model, replay
-        self.compute: Callable[[Tensor], Tensor] = model if model.colors is None else model.full_size
-        side = frames.shape[2] // (2 if model.colors is None else 1)
+        side = frames.shape[2] // 2
         self.masks = frames.new_empty(replay.capacity, side, side, device=replay.device)
         self.rows = torch.full((replay.capacity,), -1, dtype=torch.int32)  # whose mask each place holds
 
     def __call__(self, rows: Tensor) -> Tensor:
         places = rows % len(self.rows)
         for row in rows[self.rows[places] != rows].unique():  # one at a time, so that a resumed run gets the same bits
-            mask = self.compute(to_unit(self.replay.get("frame", row[None])))[0, 0]
+            mask = self.model(to_unit(self.replay.get("frame", row[None])))[0, 0]
             self.masks[int(row) % len(self.rows)], self.rows[row % len(self.rows)] = (255 * mask).round(), row
         return to_unit(self.masks[places.to(self.replay.device, non_blocking=True)])
 

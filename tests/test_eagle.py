@@ -182,10 +182,14 @@ def test_tightening_drops_the_halo_and_a_far_patch_of_the_robots_color():
 
 
 def test_a_tight_mask_is_all_or_nothing_and_its_edge_varies():
-    data = batch() | {"mask": torch.linspace(0, 1, 84).expand(4, 3, 84, 84), "offsets": torch.zeros(4, 2).long()}
-    mask = agent(tight_mask=True).augment(data, data["next_frame"], progress=0)[1]
+    torch.manual_seed(0)
+    obs = torch.linspace(0, 255, 84).byte().expand(4, 9, 84, 84)  # the further right, the more its colour was kept
+    data = {"obs": obs, "mask": torch.ones(4, 3, 42, 42), "offsets": torch.zeros(4, 2).long()}
+    learner = agent(tight_mask=True)
+    learner.mask_model.colors[0], learner.mask_model.colors[1] = torch.linspace(0, 100, 16**3), 99
+    mask = learner.augment(data, obs[:, :3], progress=0)[1]
     assert mask.unique().tolist() == [0, 1] and len(mask.sum((1, 2, 3)).unique()) > 1
-    assert not mask[..., :25].any() and mask[..., 50:].all()
+    assert not mask[..., :25].any() and mask[..., 53:].all()
 
 
 def test_the_drawings_target_is_the_clean_frame_under_its_mask():
