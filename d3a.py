@@ -100,8 +100,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "quick *": dict(total_steps=12_000, start_steps=500, batch_size=32, gamma=0.95, tau=0.05, encoder_tau=0.1,
                     temperature_lr=1e-3, encoder="keypoints", feature_dim=64, hidden_dim=256, fast_render=True,
                     checkpoint_every=1000, eval_every=4000, eval_short_episodes=1, eval_episodes=10),
-    "quick cartpole_*": dict(total_steps=9000, frame_stack=2, gamma=0.9, temperature=0.3, temperature_lr=1e-4,
-                             encoder="fine", hidden_dim=128, n_step=3, layer_norm=True, lr_decay=True, eval_every=0),
+    "quick cartpole_*": dict(total_steps=16_000, frame_stack=2, lr=7e-4, temperature=0.3, temperature_lr=1e-4,
+                             encoder="fine", hidden_dim=128, n_step=4, layer_norm=True, lr_decay=True, eval_every=0),
     "smoke *": dict(total_steps=30, action_repeat=100, start_steps=8, batch_size=4, encoder="keypoints", hidden_dim=32,
                     fast_render=True, checkpoint_every=12, eval_every=20, eval_short_episodes=1,
                     eval_modes=("train", "color_hard", "video_hard"), eval_episodes=1),
@@ -321,38 +321,46 @@ class Glimpse(nn.Module):
         return torch.cat([seen[:, -1], 2 * seen.diff(dim=1).flatten(1)], dim=1)  # the newest frame, and the changes
 
 
-class FineGlimpse(Glimpse):
-    """`quick`'s encoder for cartpole: a `Glimpse` that decides what stands out pixel by pixel.
+class FineGlimpse(nn.Module):
+    """`quick`'s encoder for cartpole: as `Glimpse`, but it decides what stands out pixel by pixel, with five weights.
 
-    A pole is two pixels wide. Pooled first, its apparent angle changes with the random shift, and SAC stalls.
+    They weigh a pixel's red, green, blue and contrast with its frame, and at first only contrast counts. Which cue
+    survives depends on the augmentation. A pole is two pixels wide: pooled first, its angle would jump with the shift.
     """
 
     SIDE = 5
 
-    def forward(self, images: Tensor) -> Tensor:
-        frames, size, device = by_frame(images).flatten(0, 1), images.shape[-1], images.device
-        axis = torch.linspace(-1, 1, size, device=device)
-        spread = (-120 * (axis[:, None] - axis[1::3]).square()).clamp(min=-15).softmax(dim=1)  # (H, H / 3)
-        colors = F.layer_norm(frames, [size] * 2, eps=1e-4)
-        correction = self.filters((spread.T @ (colors @ spread) / 3).contiguous(memory_format=torch.channels_last))[
-            :, 0
-        ]
-        red, green, blue = colors.unbind(1)
-        contrast = (red * red).addcmul_(green, green).addcmul_(blue, blue).div_(3).sqrt_()
-        salience = F.hardtanh((spread @ (0.05 * correction - 2.5) @ spread.T).add_(contrast), 0, 1)  # (N, H, W)
-        weight = (spread.T @ (salience @ spread) / 9 + 0.01).pow(4)  # thick parts outweigh thin ones
-        centre = torch.stack([weight.sum(2), weight.sum(1)], dim=1) @ axis[1::3] / weight.sum((1, 2))[:, None]
-        places = centre[..., None] + torch.linspace(-0.5, 0.5, self.SIDE, device=device)
-        down, across = (-12 * (places[..., None] - axis).square()).clamp(min=-15).exp().unbind(1)  # (N, SIDE, H)
-        seen = torch.cat([(down @ salience @ across.mT).flatten(1) / 40, 2 * centre], dim=1)
+    def __init__(self) -> None:
+        super().__init__()
+        self.weights = nn.Parameter(torch.zeros(5))
+
+    def salience(self, frames: Tensor) -> Tensor:  # (N, 3, H, W) -> (N, H, W)
+        pixels, color = frames.flatten(2), 2 * self.weights[:3]
+        squares = (pixels - pixels.mean(dim=2, keepdim=True)).square_()
+        contrast = (1 / (3 * squares.mean(dim=2)[:, None] + 3e-4) @ squares).sqrt_().sub_(2.3)  # in deviations
+        total = torch.baddbmm(self.weights[4] - color.sum() / 2, color.expand(pixels.shape[0], 1, 3), pixels)
+        return F.hardtanh(total.addcmul_(contrast, self.weights[3].exp() / 2), 0, 1).view_as(frames[:, 0])
+
+    def forward(self, images: Tensor) -> Tensor:  # (B, 3 * frames, H, W) -> (B, (SIDE² + 2) * frames)
+        fine = torch.linspace(-1, 1, images.shape[-1], device=images.device)
+        axis = fine[1::3]
+        blur = (-120 * (fine[:, None] - axis).square()).clamp(min=-15).softmax(dim=1) / 3  # (H, h)
+        salience = blur.T @ (self.salience(by_frame(images).flatten(0, 1)) @ blur)  # (N, h, w)
+        salience = 12 * salience / (salience.sum((1, 2), keepdim=True) + 1)  # a faint shape reads as a bright one
+        weight = (salience + 0.01).square().square()  # thick parts outweigh thin ones
+        centre = torch.stack([weight.sum(2), weight.sum(1)], dim=1) @ axis / weight.sum((1, 2))[:, None]
+        places = centre[..., None] + torch.linspace(-0.5, 0.5, self.SIDE, device=images.device)
+        down, across = (-13 * (places[..., None] - axis).square()).clamp(min=-15).exp().unbind(1)  # (N, SIDE, h)
+        seen = torch.cat([(down @ salience @ across.mT).flatten(1) / 4, 2 * centre], dim=1)
         seen = seen.unflatten(0, (images.shape[0], -1))
         return torch.cat([seen[:, -1], 3 * seen.diff(dim=1).flatten(1)], dim=1)
 
 
 def convolutions(size: int, args: Args) -> tuple[nn.Module, int]:
     """The layers that actor and critic share, with no ReLU after the last, and their number of outputs."""
-    if glimpse := {"glimpse": Glimpse, "fine": FineGlimpse}.get(args.encoder):
-        return glimpse(args.bf16), (glimpse.SIDE**2 + 2) * args.frame_stack
+    if args.encoder in ("glimpse", "fine"):
+        glimpse = Glimpse(args.bf16) if args.encoder == "glimpse" else FineGlimpse()
+        return glimpse, (glimpse.SIDE**2 + 2) * args.frame_stack
     if args.encoder == "keypoints":
         return Keypoints(args.bf16), 32 * args.frame_stack
     layers: list[nn.Module] = [nn.Conv2d(3 * args.frame_stack, 32, 3, stride=2)]
