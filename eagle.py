@@ -102,6 +102,8 @@ class Args:
     keypoints: bool = False  # not in the paper: the student is a `KeypointStudent`
     tight_mask: bool = False  # not in the paper: the mask is cut to the pixel by the colours it keeps, see `tighten`
     redraw: bool = False  # not in the paper: the student is a `RedrawingStudent`
+    sampled_mask: bool = False  # not in the paper: the control head sees all of a place or none, see `sample_mask`
+    lam_warmup: int = 0  # not in the paper: λ is a twentieth of itself for this many steps, then rises for half as many
 
 
 # What `quick` changes on both robot benchmarks, whose objects are small and change colour in the tests.
@@ -132,7 +134,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "smoke dogb_*": dict(action_repeat=50),
 }  # fmt: skip
 MAY_BE_ZERO = {"seed", "eval_every", "lam", "beta", "alpha_start", "alpha_end", "alpha_spread", "overlay_drift"}
-MAY_BE_ZERO |= {"robot_jitter", "mask_steps"}
+MAY_BE_ZERO |= {"robot_jitter", "mask_steps", "lam_warmup"}
 AT_MOST_ONE = {"alpha_start", "alpha_end"}
 
 if __name__ == "__main__" and {"-h", "--help"} & set(sys.argv):
@@ -380,12 +382,20 @@ def blend_features(z_source: Tensor, m_source: Tensor, z_target: Tensor, m_targe
     return z_target * m_target + z_source * ((1 - m_source) * (1 - m_target))
 
 
-def mask_losses(model: MaskModel, source: Tensor, target: Tensor, label: Tensor) -> dict[str, Tensor]:
+def sample_mask(mask: Tensor) -> Tensor:
+    """1 with the mask's probability, else 0, with the mask's gradient. A network can read through a faint soft mask."""
+    return mask + ((torch.rand_like(mask) < mask).float() - mask).detach()
+
+
+def mask_losses(
+    model: MaskModel, source: Tensor, target: Tensor, label: Tensor, sampled: bool = False
+) -> dict[str, Tensor]:
     """Two consecutive frames, and the expert's action at the first. No gradient passes through the source."""
     with torch.no_grad():
         z_source, m_source = model.encode(source)
     z_target, m_target = model.encode(target)
-    kept = torch.cat([z_source * m_source, z_target * m_target], dim=1)
+    pairs = (z_source, m_source), (z_target, m_target)
+    kept = torch.cat([z * (sample_mask(m) if sampled else m) for z, m in pairs], dim=1)
     return {
         "rec": F.mse_loss(model.decoder(blend_features(z_source, m_source, z_target, m_target)), target),  # Eq. 2
         "ae": F.mse_loss(model.decoder(z_target), target),  # Eq. 3
@@ -457,12 +467,13 @@ class Eagle(nn.Module):
         self.optimizers = {"student": adam(self.student, args.lr), "mask": adam(self.mask_model, args.mask_lr)}
         self.losses = {"mask": compiled(mask_losses, args), "student": compiled(self.student_losses, args)}
 
-    def update_mask(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+    def update_mask(self, batch: dict[str, Tensor], step: float = math.inf) -> dict[str, Tensor]:
         args, few = self.args, slice(self.args.mask_batch_size)
         pair = torch.cat([batch["obs"][few, -3:], batch["next_frame"][few]], dim=1)  # one shift, or all seems to move
         source, target = to_unit(shift(pair, batch["offsets"][few], reach=4)).chunk(2, dim=1)
-        losses = self.losses["mask"](self.mask_model.train(), source, target, batch["label"][few])
-        descend(self.optimizers["mask"], attention_loss(losses, args.beta, args.lam * args.lam_scale, args.ae))
+        losses = self.losses["mask"](self.mask_model.train(), source, target, batch["label"][few], args.sampled_mask)
+        warmth = min(max(2 * (step / args.lam_warmup - 1), 0.05), 1) if args.lam_warmup else 1
+        descend(self.optimizers["mask"], attention_loss(losses, args.beta, args.lam * args.lam_scale * warmth, args.ae))
         if self.mask_model.colors is not None:
             count_colors(self.mask_model.colors, upsample(self.mask_model(target)), target)
         return {f"losses/{name}": loss for name, loss in losses.items()}
@@ -1141,7 +1152,7 @@ def main(args: Args) -> None:
         if step >= args.start_steps and step % args.update_every == 0:
             settled, progress = 0 < args.mask_steps < step, step / args.total_steps
             batch = labelled_batch(replay, args.batch_size, args.frame_stack, cache if settled else None)
-            metrics = agent.update_mask(batch) if args.mask and not settled else {}
+            metrics = agent.update_mask(batch, step) if args.mask and not settled else {}
             clean, mask, augmented = agent.augment(batch, overlay_pool(overlays, run), progress)
             draw_panel(run, clean, mask, augmented)
             run.log_update(metrics | agent.update_student(augmented, batch["label"], progress, clean, mask))

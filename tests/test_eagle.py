@@ -79,6 +79,31 @@ def test_what_each_mask_loss_trains(loss, trained):
     assert source.grad is None and target.grad.abs().sum() > 0
 
 
+def test_a_sampled_mask_is_all_or_nothing_with_the_soft_ones_mean_and_gradient():
+    torch.manual_seed(0)
+    soft = torch.full((10_000,), 0.25, requires_grad=True)
+    drawn = eagle.sample_mask(soft)
+    (3 * drawn).sum().backward()
+    assert drawn.unique().tolist() == [0, 1] and soft.grad.unique().tolist() == [3]
+    assert drawn.mean().item() == pytest.approx(0.25, abs=0.02)
+
+
+def test_only_the_control_loss_sees_the_sampled_mask():
+    torch.manual_seed(0)
+    frames = torch.full((1, 1, 1, 1), 0.4), torch.full((1, 1, 1, 1), 1.0)
+    draws = [eagle.mask_losses(Worked(), *frames, torch.zeros(1, 1), sampled=True) for _ in range(60)]
+    assert {round(losses["ctl"].sqrt().item(), 3) for losses in draws} == {0, 0.8, 20, 20.8}
+    assert {round(losses["rec"].item(), 4) for losses in draws} == {0.1764}
+
+
+@pytest.mark.parametrize(("warmup", "step", "lam"), [(0, 1, 2), (100, 1, 0.1), (100, 125, 1), (100, 900, 2)])
+def test_lambda_warms_up(monkeypatch, warmup, step, lam):
+    seen, loss = [], eagle.attention_loss
+    monkeypatch.setattr(eagle, "attention_loss", lambda *args: seen.append(args[2]) or loss(*args))
+    agent(lam=4, lam_scale=0.5, lam_warmup=warmup).update_mask(batch(), step)
+    assert seen == [pytest.approx(lam)]
+
+
 def test_distillation_reaches_the_student_and_not_the_mask():
     learner, data = agent(), batch()
     augmented = learner.augment(data, data["next_frame"], progress=0)[2]
@@ -165,7 +190,7 @@ def test_the_paper_preset_is_table_6_and_a_flag_wins():
     table |= dict(buffer_size=500_000, total_steps=500_000, beta=0.5, alpha_start=0.4, alpha_end=0.9, action_repeat=2)
     assert {name: getattr(args, name) for name in table} == table
     departures = "small_encoder split_frames lr_decay alpha_spread overlay_drift robot_jitter mask_steps fast_render"
-    departures += " sharpen_mask keypoints tight_mask redraw"
+    departures += " sharpen_mask keypoints tight_mask redraw sampled_mask lam_warmup"
     assert not any(getattr(args, name) for name in departures.split())
     quick = eagle.parse_args(["--device", "cpu", "--batch-size", "256", "--no-split-frames"])
     assert (quick.preset, quick.batch_size, quick.split_frames, quick.small_encoder) == ("quick", 256, False, True)
