@@ -16,10 +16,12 @@ lint: install
 
 install: .venv/.installed
 
+# pip would byte-compile on one core; like pip, we pass over files that are written for another Python.
 # The last line adds Mesa's software renderer, if nothing can render and we may install packages without asking.
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install -c constraints.txt -e ".[dev]"
+	$(BIN)/python -m pip install --no-compile -c constraints.txt -e ".[dev]"
+	@$(BIN)/python -m compileall -qq -j 0 .venv/lib || true
 	@$(BIN)/python -c "import envs; envs.renderer()" 2>/dev/null || ! command -v apt-get >/dev/null || \
 		[ "$$(id -u)" != 0 ] || { apt-get update && apt-get install -y libegl1 libgl1-mesa-dri; }
 	@touch $@
