@@ -128,6 +128,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "quick rmdb_*": dict(ROBOTS, aug="overlay", robot_jitter=0.6, episode_steps=25),
     "quick rmdb_reach": dict(total_steps=6000),
     "quick rmdb_push": dict(total_steps=36_000),
+    "quick rmdb_pegbox": dict(total_steps=16_000, tight_mask=False, aug="both"),
     "quick rmdb_hammer": dict(total_steps=40_000, robot_jitter=0.2),  # the nails are told apart by colour
     "quick dogb_*": dict(ROBOTS, action_repeat=4, robot_jitter=0.1, episode_steps=50),
     "smoke rmdb_*": dict(action_repeat=5, eval_modes=("train", "test1")),
