@@ -126,7 +126,7 @@ PRESETS: dict[str, dict[str, Any]] = {
                      eval_modes=("train", "backgrounds", "scenarios")),
     "* *:*": dict(action_repeat=1, eval_modes=("train",)),  # a gymnasium environment
     "quick rmdb_*": dict(ROBOTS, aug="overlay", robot_jitter=0.6, episode_steps=25),
-    "quick rmdb_reach": dict(total_steps=8000, lr=2e-3, aug="both"),  # at 6e-3 its actions saturate for good
+    "quick rmdb_reach": dict(total_steps=8000, lr=2e-3, aug="both"),  # at 6e-3 it collapses to one action
     "quick rmdb_push": dict(total_steps=36_000),
     "quick rmdb_pegbox": dict(total_steps=16_000, tight_mask=False, aug="both"),
     "quick rmdb_hammer": dict(total_steps=40_000, robot_jitter=0.2),  # the nails are told apart by colour
