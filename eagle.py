@@ -116,7 +116,7 @@ PRESETS: dict[str, dict[str, Any]] = {
                     small_encoder=True, split_frames=True, lr_decay=True, alpha_start=0.9, alpha_spread=1.0,
                     overlay_drift=2, robot_jitter=0.15, episode_steps=125, fast_render=True, checkpoint_every=1000,
                     eval_every=6000, eval_short_episodes=1, eval_modes=("train", "video_hard"), eval_episodes=20),
-    "quick cartpole_*": dict(action_repeat=4),
+    "quick cartpole_*": dict(action_repeat=4, total_steps=40_000),  # the expert swings up outside the picture
     "smoke *": dict(total_steps=30, action_repeat=100, start_steps=8, batch_size=4, hidden_dim=32, mask_channels=8,
                     small_encoder=True, fast_render=True, checkpoint_every=12, eval_every=20, eval_short_episodes=1,
                     eval_modes=("train", "color_hard", "video_hard"), eval_episodes=1),
