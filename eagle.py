@@ -104,11 +104,13 @@ class Args:
     redraw: bool = False  # not in the paper: the student is a `RedrawingStudent`
     sampled_mask: bool = False  # not in the paper: the control head sees all of a place or none, see `sample_mask`
     lam_warmup: int = 0  # not in the paper: λ is a twentieth of itself for this many steps, then rises for half as many
+    lr_warmup: int = 0  # not in the paper: the student's learning rate rises from 0 over this many steps
 
 
 # What `quick` changes on both robot benchmarks, whose objects are small and change colour in the tests.
-ROBOTS = dict(total_steps=12_000, update_every=1, lr=6e-3, mask_steps=1600, keypoints=True, redraw=False,
-              small_encoder=False, split_frames=False, alpha_start=0.4, alpha_spread=0.6, eval_every=0)  # fmt: skip
+ROBOTS = dict(total_steps=12_000, update_every=1, lr=6e-3, lr_warmup=1000, mask_steps=1600, keypoints=True,
+              redraw=False, small_encoder=False, split_frames=False, alpha_start=0.4, alpha_spread=0.6,
+              eval_every=0)  # fmt: skip
 # Every row whose pattern matches "preset task" applies, from the top down.
 PRESETS: dict[str, dict[str, Any]] = {
     "quick *": dict(total_steps=18_000, start_steps=64, batch_size=32, lr=2e-3, feature_dim=256, hidden_dim=256,
@@ -126,8 +128,8 @@ PRESETS: dict[str, dict[str, Any]] = {
                      eval_modes=("train", "backgrounds", "scenarios")),
     "* *:*": dict(action_repeat=1, eval_modes=("train",)),  # a gymnasium environment
     "quick rmdb_*": dict(ROBOTS, aug="overlay", robot_jitter=0.6, episode_steps=25),
-    "quick rmdb_reach": dict(total_steps=8000, lr=2e-3, aug="both"),  # at 6e-3 it collapses to one action
-    "quick rmdb_push": dict(total_steps=36_000),
+    "quick rmdb_reach": dict(total_steps=10_000, aug="both"),
+    "quick rmdb_push": dict(total_steps=44_000, aug="both"),
     "quick rmdb_pegbox": dict(total_steps=16_000, tight_mask=False, aug="both"),
     "quick rmdb_hammer": dict(total_steps=40_000, robot_jitter=0.2),  # the nails are told apart by colour
     "quick dogb_*": dict(ROBOTS, action_repeat=4, robot_jitter=0.1, episode_steps=50),
@@ -135,7 +137,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "smoke dogb_*": dict(action_repeat=50),
 }  # fmt: skip
 MAY_BE_ZERO = {"seed", "eval_every", "lam", "beta", "alpha_start", "alpha_end", "alpha_spread", "overlay_drift"}
-MAY_BE_ZERO |= {"robot_jitter", "mask_steps", "lam_warmup"}
+MAY_BE_ZERO |= {"robot_jitter", "mask_steps", "lam_warmup", "lr_warmup"}
 AT_MOST_ONE = {"alpha_start", "alpha_end"}
 
 if __name__ == "__main__" and {"-h", "--help"} & set(sys.argv):
@@ -509,8 +511,10 @@ class Eagle(nn.Module):
 
     def update_student(self, images: Tensor, label: Tensor, progress: float, *truth: Tensor) -> dict[str, Tensor]:
         """`truth`, the clean observation and its mask, is for a student that redraws."""
-        if self.args.lr_decay:
-            cosine_decay(self.optimizers["student"], self.args.lr, progress)
+        args = self.args  # Adam's first steps, at full size, can saturate the tanh so far that no gradient returns
+        warmth = min(progress * args.total_steps / args.lr_warmup, 1) if args.lr_warmup else 1
+        if args.lr_decay or args.lr_warmup:
+            cosine_decay(self.optimizers["student"], args.lr * warmth, progress * args.lr_decay)
         self.student.train()
         metrics = self.losses["student"](images, label, *truth)
         redrawing = REDRAWING_SCALE * metrics.get("losses/redrawing", 0)

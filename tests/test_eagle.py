@@ -104,6 +104,26 @@ def test_lambda_warms_up(monkeypatch, warmup, step, lam):
     assert seen == [pytest.approx(lam)]
 
 
+@pytest.mark.parametrize(("decay", "progress", "lr"), [(False, 0.1, 0.002), (False, 0.9, 0.01), (True, 1 / 3, 0.005)])
+def test_the_students_learning_rate_warms_up(decay, progress, lr):
+    learner, data = agent(lr=0.01, lr_warmup=500, total_steps=1000, lr_decay=decay), batch()
+    learner.update_student(eagle.to_unit(data["obs"]), data["label"], progress)
+    assert learner.optimizers["student"].param_groups[0]["lr"] == pytest.approx(lr)
+
+
+def test_the_robot_presets_first_updates_do_not_saturate_the_student():
+    def furthest(*flags):
+        args = eagle.parse_args(["--env", "rmdb_push", "--preset", "quick", "--device", "cpu", *flags])
+        torch.manual_seed(0)
+        learner, images, outputs = eagle.Eagle(84, 2, args), torch.rand(4, 3, 84, 84), []
+        learner.student.head.register_forward_hook(lambda *call: outputs.append(call[2].abs().max().item()))
+        for step in range(args.start_steps, args.start_steps + 10):
+            learner.update_student(images, torch.full((4, 2), 0.8), step / args.total_steps)
+        return max(outputs)
+
+    assert furthest() < 4 and furthest("--lr-warmup", "0") > 9  # past 9, tanh is 1 in float32 and has no gradient
+
+
 def test_distillation_reaches_the_student_and_not_the_mask():
     learner, data = agent(), batch()
     augmented = learner.augment(data, data["next_frame"], progress=0)[2]
@@ -190,7 +210,7 @@ def test_the_paper_preset_is_table_6_and_a_flag_wins():
     table |= dict(buffer_size=500_000, total_steps=500_000, beta=0.5, alpha_start=0.4, alpha_end=0.9, action_repeat=2)
     assert {name: getattr(args, name) for name in table} == table
     departures = "small_encoder split_frames lr_decay alpha_spread overlay_drift robot_jitter mask_steps fast_render"
-    departures += " sharpen_mask keypoints tight_mask redraw sampled_mask lam_warmup"
+    departures += " sharpen_mask keypoints tight_mask redraw sampled_mask lam_warmup lr_warmup"
     assert not any(getattr(args, name) for name in departures.split())
     quick = eagle.parse_args(["--device", "cpu", "--batch-size", "256", "--no-split-frames"])
     assert (quick.preset, quick.batch_size, quick.split_frames, quick.small_encoder) == ("quick", 256, False, True)
