@@ -88,7 +88,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "quick ball_in_cup_*": dict(total_steps=50_000, episode_steps=125, noise_start=1.0, decay_steps=20_000),
     "quick finger_spin": dict(total_steps=50_000, noise_start=1.0, decay_steps=20_000),
     "quick finger_turn_*": dict(episode_steps=125, noise_start=1.0),
-    "quick walker_stand": dict(total_steps=50_000, episode_steps=125, decay_steps=20_000),
+    "quick walker_stand": dict(episode_steps=125),
     "smoke *": dict(total_steps=30, action_repeat=100, start_steps=10, batch_size=8, noise_steps=20, hidden_dim=32,
                     checkpoint_every=12, eval_every=20, eval_episodes=1),
     "* rmdb_*": dict(action_repeat=1),
