@@ -129,7 +129,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "* *:*": dict(action_repeat=1, eval_modes=("train",)),  # a gymnasium environment
     "quick rmdb_*": dict(ROBOTS, aug="overlay", robot_jitter=0.6, episode_steps=25),
     "quick rmdb_reach": dict(total_steps=10_000, aug="both"),
-    "quick rmdb_push": dict(total_steps=44_000, aug="both"),
+    "quick rmdb_push": dict(total_steps=36_000),
     "quick rmdb_pegbox": dict(total_steps=16_000, tight_mask=False, aug="both"),
     "quick rmdb_hammer": dict(total_steps=40_000, robot_jitter=0.2),  # the nails are told apart by colour
     "quick dogb_*": dict(ROBOTS, action_repeat=4, robot_jitter=0.1, episode_steps=50),
