@@ -19,9 +19,13 @@ class MujocoScene(gym.Env):
     metadata = {"render_modes": ["rgb_array"], "render_fps": 25}  # noqa: RUF012
     physics: Any  # dm_control's
     size: int
+    _camera: Any = None  # kept: making one, as `physics.render` does each time, takes as long as a fast frame
 
     def render(self) -> Any:
-        return np.ascontiguousarray(self.physics.render(self.size, self.size, camera_id=0))
+        from dm_control.mujoco import Camera
+
+        self._camera = self._camera or Camera(self.physics, self.size, self.size, camera_id=0)
+        return self._camera.render().copy()
 
     def bodies_seen(self) -> np.ndarray:
         """int (H, W): the body that each pixel shows. The world and the sky are 0."""
@@ -55,4 +59,4 @@ class MujocoScene(gym.Env):
     def close(self) -> None:
         if self.physics is not None:
             self.physics.free()
-            self.physics = None
+            self.physics = self._camera = None
