@@ -105,19 +105,22 @@ class Args:
     sampled_mask: bool = False  # not in the paper: the control head sees all of a place or none, see `sample_mask`
     lam_warmup: int = 0  # not in the paper: λ is a twentieth of itself for this many steps, then rises for half as many
     lr_warmup: int = 0  # not in the paper: the student's learning rate rises from 0 over this many steps
+    color_prior: bool = False  # not in the paper: a redrawing student also sees how usual a colour is under the mask
+    jitter_share: float = 1.0  # not in the paper: the share of samples that --robot-jitter recolours
 
 
 # What `quick` changes on both robot benchmarks, whose objects are small and change colour in the tests.
 ROBOTS = dict(total_steps=12_000, update_every=1, lr=6e-3, lr_warmup=1000, mask_steps=1600, keypoints=True,
               redraw=False, small_encoder=False, split_frames=False, alpha_start=0.4, alpha_spread=0.6,
-              eval_every=0)  # fmt: skip
+              color_prior=False, jitter_share=1.0, eval_every=0)  # fmt: skip
 # Every row whose pattern matches "preset task" applies, from the top down.
 PRESETS: dict[str, dict[str, Any]] = {
     "quick *": dict(total_steps=18_000, start_steps=64, batch_size=32, lr=2e-3, feature_dim=256, hidden_dim=256,
                     mask_lr=2e-3, mask_batch_size=8, mask_channels=16, mask_steps=2000, tight_mask=True, redraw=True,
                     small_encoder=True, split_frames=True, lr_decay=True, alpha_start=0.9, alpha_spread=1.0,
-                    overlay_drift=2, robot_jitter=0.15, episode_steps=125, fast_render=True, checkpoint_every=1000,
-                    eval_every=6000, eval_short_episodes=1, eval_modes=("train", "video_hard"), eval_episodes=20),
+                    overlay_drift=2, robot_jitter=0.3, jitter_share=0.25, color_prior=True, episode_steps=125,
+                    fast_render=True, checkpoint_every=1000, eval_every=6000, eval_short_episodes=1,
+                    eval_modes=("train", "video_hard"), eval_episodes=20),
     "quick cartpole_*": dict(action_repeat=4, total_steps=40_000),  # the expert swings up outside the picture
     "smoke *": dict(total_steps=30, action_repeat=100, start_steps=8, batch_size=4, hidden_dim=32, mask_channels=8,
                     small_encoder=True, fast_render=True, checkpoint_every=12, eval_every=20, eval_short_episodes=1,
@@ -137,8 +140,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "smoke dogb_*": dict(action_repeat=50),
 }  # fmt: skip
 MAY_BE_ZERO = {"seed", "eval_every", "lam", "beta", "alpha_start", "alpha_end", "alpha_spread", "overlay_drift"}
-MAY_BE_ZERO |= {"robot_jitter", "mask_steps", "lam_warmup", "lr_warmup"}
-AT_MOST_ONE = {"alpha_start", "alpha_end"}
+MAY_BE_ZERO |= {"robot_jitter", "mask_steps", "lam_warmup", "lr_warmup", "jitter_share"}
+AT_MOST_ONE = {"alpha_start", "alpha_end", "jitter_share"}
 
 if __name__ == "__main__" and {"-h", "--help"} & set(sys.argv):
     tyro.cli(Args)  # answers before the seconds that the imports below take
@@ -200,8 +203,9 @@ def drifting_overlay(images: Tensor, pool: Tensor, alpha: float, spread: float, 
     return to_unit(pictures).lerp_(images, 1 - weight)
 
 
-def random_gain(images: Tensor, deviation: float) -> Tensor:
+def random_gain(images: Tensor, deviation: float, share: float = 1.0) -> Tensor:
     gain = 1 + deviation * torch.randn(len(images), 3, 1, 1, device=images.device)
+    gain[round(share * len(images)) :] = 1  # a batch is in random order
     return (images * gain.repeat(1, images.shape[1] // 3, 1, 1)).clamp_(0, 1)
 
 
@@ -330,6 +334,27 @@ class KeypointStudent(nn.Module):
         return self.head(3 * points.flatten(1)).tanh()
 
 
+class ColorPrior(nn.Module):
+    """How usual each pixel's colour is under the mask: a histogram back-projection (Swain and Ballard, 1991).
+
+    A robot's shades are a thin line through colour space, which a small convolution cannot tell from wood.
+    """
+
+    LEVELS = 32
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.counts = nn.Buffer(torch.zeros(self.LEVELS**3))
+
+    def count(self, images: Tensor, masks: Tensor) -> None:
+        """A running sum over about 100 batches."""
+        self.counts.mul_(0.99).index_add_(0, color_bins(images, self.LEVELS).flatten(), masks.flatten())
+
+    def forward(self, images: Tensor) -> Tensor:  # (B, 3 * frames, H, W) -> (B, frames, H, W)
+        bins, table = color_bins(images, self.LEVELS), (1000 * self.counts / (self.counts.sum() + 1)).log1p()
+        return table.index_select(0, bins.flatten()).view_as(bins)
+
+
 class RedrawingStudent(nn.Module):
     """π in `quick`: it draws what the mask keeps of each frame, small and on black, and acts on the drawings.
 
@@ -343,10 +368,9 @@ class RedrawingStudent(nn.Module):
         def block(*shape: int) -> list[nn.Module]:  # inputs, outputs, kernel, stride, padding
             return [nn.Conv2d(*shape), nn.BatchNorm2d(shape[1]), nn.ReLU(True)]  # type: ignore[arg-type]
 
-        self.near, self.detail = (
-            Convolutions(nn.Conv2d(3, 16, 5, 3, 1), nn.ReLU(True), bf16=args.bf16),
-            nn.Conv2d(16, 3, 1),
-        )
+        self.prior = ColorPrior() if args.color_prior else None
+        self.near = Convolutions(nn.Conv2d(3 + args.color_prior, 16, 5, 3, 1), nn.ReLU(True), bf16=args.bf16)
+        self.detail = nn.Conv2d(16, 3, 1)
         self.far = Convolutions(*block(16, 32, 3, 2, 1), *block(32, 32, 3, 1, 1), nn.Conv2d(32, 12, 1), bf16=args.bf16)
         layers = *block(3 * args.frame_stack, 32, 4, 2, 1), *block(32, 64, 3, 2), *block(64, 64, 3), nn.Flatten()
         self.late = Convolutions(*layers, bf16=args.bf16)
@@ -362,7 +386,9 @@ class RedrawingStudent(nn.Module):
         return self.from_drawing(self.draw(to_unit(pixels)))
 
     def draw(self, images: Tensor) -> Tensor:  # (B, 3 * frames, H, W) -> logits, (B, 3 * frames, H / 3, W / 3)
-        near = self.near((images - 0.5).unflatten(1, (-1, 3)).flatten(0, 1))
+        frames = images.unflatten(1, (-1, 3)).flatten(0, 1)
+        planes = *frames.unbind(1), *(self.prior(frames).unbind(1) if self.prior else ())
+        near = self.near(torch.stack(planes, dim=3).sub_(0.5).permute(0, 3, 1, 2))  # channels last, in one copy
         logits = self.detail(near) + F.pixel_shuffle(self.far(near), 2) - 3
         return logits.unflatten(0, (images.shape[0], -1)).flatten(1, 2)
 
@@ -430,10 +456,10 @@ def upsample(masks: Tensor) -> Tensor:
     return weights.T @ masks @ weights
 
 
-def color_bins(images: Tensor) -> Tensor:
-    """(B, frames, H, W): each pixel's colour, as one of 16³."""
-    red, green, blue = (15.99 * images).int().unflatten(1, (-1, 3)).unbind(2)
-    return 256 * red + 16 * green + blue
+def color_bins(images: Tensor, levels: int = 16) -> Tensor:
+    """(B, frames, H, W): each pixel's colour, as one of levels³."""
+    red, green, blue = ((levels - 0.01) * images).int().unflatten(1, (-1, 3)).unbind(2)
+    return blue.add(green, alpha=levels).add_(red, alpha=levels**2)
 
 
 def count_colors(colors: Tensor, masks: Tensor, images: Tensor) -> None:
@@ -500,7 +526,8 @@ class Eagle(nn.Module):
         if args.aug != "conv":
             alpha = args.alpha_start + (args.alpha_end - args.alpha_start) * progress
             strong = drifting_overlay(strong, pool, alpha, args.alpha_spread, args.overlay_drift)
-        return obs, mask, masked_blend(random_gain(obs, args.robot_jitter) if args.robot_jitter else obs, strong, mask)
+        inside = random_gain(obs, args.robot_jitter, args.jitter_share) if args.robot_jitter else obs
+        return obs, mask, masked_blend(inside, strong, mask)
 
     def student_losses(self, images: Tensor, label: Tensor, *truth: Tensor) -> dict[str, Tensor]:
         if not self.args.redraw:
@@ -516,6 +543,8 @@ class Eagle(nn.Module):
         if args.lr_decay or args.lr_warmup:
             cosine_decay(self.optimizers["student"], args.lr * warmth, progress * args.lr_decay)
         self.student.train()
+        if args.redraw and args.color_prior:
+            self.student.prior.count(*(each[:2] for each in truth))
         metrics = self.losses["student"](images, label, *truth)
         redrawing = REDRAWING_SCALE * metrics.get("losses/redrawing", 0)
         descend(self.optimizers["student"], metrics["losses/distillation"] + redrawing)
