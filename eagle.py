@@ -110,12 +110,12 @@ class Args:
 
 
 # What `quick` changes on both robot benchmarks, whose objects are small and change colour in the tests.
-ROBOTS = dict(total_steps=12_000, update_every=1, lr=6e-3, lr_warmup=1000, mask_steps=1600, keypoints=True,
-              redraw=False, small_encoder=False, split_frames=False, alpha_start=0.4, alpha_spread=0.6,
+ROBOTS = dict(total_steps=12_000, update_every=1, batch_size=32, lr=6e-3, lr_warmup=1000, mask_steps=1600,
+              keypoints=True, redraw=False, small_encoder=False, split_frames=False, alpha_start=0.4, alpha_spread=0.6,
               color_prior=False, jitter_share=1.0, eval_every=0)  # fmt: skip
 # Every row whose pattern matches "preset task" applies, from the top down.
 PRESETS: dict[str, dict[str, Any]] = {
-    "quick *": dict(total_steps=18_000, start_steps=64, batch_size=32, lr=2e-3, feature_dim=256, hidden_dim=256,
+    "quick *": dict(total_steps=18_000, start_steps=64, batch_size=16, lr=2e-3, feature_dim=256, hidden_dim=256,
                     mask_lr=2e-3, mask_batch_size=8, mask_channels=16, mask_steps=2000, tight_mask=True, redraw=True,
                     small_encoder=True, split_frames=True, lr_decay=True, alpha_start=0.9, alpha_spread=1.0,
                     overlay_drift=2, robot_jitter=0.3, jitter_share=0.25, color_prior=True, episode_steps=125,
@@ -351,8 +351,7 @@ class ColorPrior(nn.Module):
         self.counts.mul_(0.99).index_add_(0, color_bins(images, self.LEVELS).flatten(), masks.flatten())
 
     def forward(self, images: Tensor) -> Tensor:  # (B, 3 * frames, H, W) -> (B, frames, H, W)
-        bins, table = color_bins(images, self.LEVELS), (1000 * self.counts / (self.counts.sum() + 1)).log1p()
-        return table.index_select(0, bins.flatten()).view_as(bins)
+        return look_up((1000 * self.counts / (self.counts.sum() + 1)).log1p(), color_bins(images, self.LEVELS))
 
 
 class RedrawingStudent(nn.Module):
@@ -462,6 +461,10 @@ def color_bins(images: Tensor, levels: int = 16) -> Tensor:
     return blue.add(green, alpha=levels).add_(red, alpha=levels**2)
 
 
+def look_up(table: Tensor, bins: Tensor) -> Tensor:
+    return table.index_select(0, bins.flatten()).view_as(bins)  # several times faster than table[bins]
+
+
 def count_colors(colors: Tensor, masks: Tensor, images: Tensor) -> None:
     """Running sums for each colour, over about 50 batches: of the mask on its pixels, and of those pixels."""
     both = torch.stack([masks.flatten(), torch.ones_like(masks).flatten()])
@@ -474,7 +477,7 @@ def tighten(masks: Tensor, images: Tensor, colors: Tensor) -> Tensor:
     The mask has half a frame's resolution, so it spares a halo of the training scene, which outlines the robot for
     the student and is missing in a test. The halo's colours are mostly found outside the mask, and the robot's inside.
     """
-    return (colors[0] / (colors[1] + 1))[color_bins(images)] * (masks > 0.2)
+    return look_up(colors[0] / (colors[1] + 1), color_bins(images)).mul_(masks.clone().gt_(0.2))
 
 
 def redrawing_loss(logits: Tensor, obs: Tensor, mask: Tensor) -> Tensor:
