@@ -121,7 +121,9 @@ PRESETS: dict[str, dict[str, Any]] = {
                     overlay_drift=2, robot_jitter=0.3, jitter_share=0.25, color_prior=True, episode_steps=125,
                     fast_render=True, checkpoint_every=1000, eval_every=6000, eval_short_episodes=1,
                     eval_modes=("train", "video_hard"), eval_episodes=20),
-    "quick cartpole_*": dict(action_repeat=4, total_steps=40_000),  # the expert swings up outside the picture
+    "quick cartpole_*": dict(action_repeat=8),
+    "quick ball_in_cup_*": dict(action_repeat=4),
+    "quick walker_stand": dict(action_repeat=4),
     "smoke *": dict(total_steps=30, action_repeat=100, start_steps=8, batch_size=4, hidden_dim=32, mask_channels=8,
                     small_encoder=True, fast_render=True, checkpoint_every=12, eval_every=20, eval_short_episodes=1,
                     eval_modes=("train", "color_hard", "video_hard"), eval_episodes=1),
@@ -1117,6 +1119,16 @@ def file_hash(path: Path | None) -> str | None:
     return hashlib.sha1(path.read_bytes()).hexdigest() if path else None
 
 
+def follow_expert(path: Path, args: Args) -> Args:
+    """A given expert's action repeat overrules that of `quick`, which may have been another when it was trained."""
+    stored, preset = read_file(path), parse_args(["--env", args.env, "--preset", "quick", "--device", args.device])
+    suits = (stored.get("input"), stored["env"]) == ("state", args.env)
+    if not (suits and args.action_repeat == preset.action_repeat != stored["action_repeat"]):
+        return args
+    print(f"The action repeat is the expert's, {stored['action_repeat']}, in place of {args.action_repeat}.")
+    return replace(args, action_repeat=stored["action_repeat"])
+
+
 def load_expert(path: Path, args: Args) -> nn.Module:
     """The expert in a policy file, after a check that it suits this run, and a warning if it is weak."""
     stored = read_file(path)
@@ -1161,6 +1173,7 @@ def main(args: Args) -> None:
         args = replace(args, redraw=False)
     prepare_torch(args.seed)
     given = stored_program(args.expert, "policy.pt2")
+    args = follow_expert(given, args) if given and args.preset == "quick" else args
     expert = load_expert(given, args) if given else None
     env = training_env(args)
     pixels, no_action = env.reset()[0]["pixels"], np.zeros_like(env.action_space.sample())

@@ -1,10 +1,13 @@
 """EAGLE's equations on worked cases, and where their gradients go."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
+import drqv2_expert
 import eagle
 from eagle import Args
 
@@ -210,10 +213,19 @@ def test_the_paper_preset_is_table_6_and_a_flag_wins():
     table |= dict(buffer_size=500_000, total_steps=500_000, beta=0.5, alpha_start=0.4, alpha_end=0.9, action_repeat=2)
     assert {name: getattr(args, name) for name in table} == table
     departures = "small_encoder split_frames lr_decay alpha_spread overlay_drift robot_jitter mask_steps fast_render"
-    departures += " sharpen_mask keypoints tight_mask redraw sampled_mask lam_warmup lr_warmup"
+    departures += " sharpen_mask keypoints tight_mask redraw sampled_mask lam_warmup lr_warmup color_prior"
     assert not any(getattr(args, name) for name in departures.split())
     quick = eagle.parse_args(["--device", "cpu", "--batch-size", "256", "--no-split-frames"])
     assert (quick.preset, quick.batch_size, quick.split_frames, quick.small_encoder) == ("quick", 256, False, True)
+
+
+@pytest.mark.parametrize(
+    "task", ["walker_walk", "walker_stand", "ball_in_cup_catch", "cartpole_swingup", "finger_spin"]
+)
+def test_quick_is_one_recipe_on_the_suite_but_for_the_action_repeat_which_its_expert_shares(task):
+    flags = ["--preset", "quick", "--env", task]
+    own = dict(env=task, action_repeat=drqv2_expert.parse_args(flags).action_repeat)
+    assert eagle.parse_args(flags) == replace(eagle.parse_args(flags[:2]), **own)
 
 
 def test_tightening_drops_the_halo_and_a_far_patch_of_the_robots_color():
@@ -235,6 +247,36 @@ def test_a_tight_mask_is_all_or_nothing_and_its_edge_varies():
     mask = learner.augment(data, obs[:, :3], progress=0)[1]
     assert mask.unique().tolist() == [0, 1] and len(mask.sum((1, 2, 3)).unique()) > 1
     assert not mask[..., :25].any() and mask[..., 53:].all()
+
+
+def test_the_color_prior_is_a_histogram_of_the_masked_pixels_that_forgets():
+    colors = torch.tensor([[0.7, 0.5, 0.3], [0.7, 0.5, 0.33], [0.1, 0.2, 0.3], [0.3, 0.5, 0.7]])
+    image, prior = colors.T.reshape(1, 3, 1, 4), eagle.ColorPrior()
+    assert not prior(image).any()
+    prior.count(image, torch.tensor([1.0, 0, 0, 1]).view(1, 1, 1, 4))
+    prior.count(image, torch.tensor([1.0, 0, 0, 0]).view(1, 1, 1, 4))
+    wanted = [np.log(1 + 1990 / 3.98), 0, 0, np.log(1 + 990 / 3.98)]  # 1.99 and 0.99 pixels, of 2.98 and one more
+    assert prior(image).flatten().tolist() == pytest.approx(wanted)
+
+
+@pytest.mark.parametrize("mask", [True, False])
+def test_the_prior_counts_clean_colors_under_the_mask_and_reaches_the_action(mask):
+    learner, data = agent(redraw=True, color_prior=True, robot_jitter=0.5, mask=mask), batch()
+    data |= {"obs": torch.full_like(data["obs"], 100), "mask": torch.ones(4, 3, 42, 42)}
+    clean, kept, augmented = learner.augment(data, data["next_frame"], progress=0)
+    learner.update_student(augmented, data["label"], 0, clean, kept)
+    counts, student = learner.student.prior.counts, learner.student.eval()
+    assert counts.nonzero().flatten().tolist() == [12 * (1024 + 32 + 1)] * mask  # 100 is in the level 12 of 32
+    action = student(data["obs"])
+    counts.zero_()
+    assert torch.equal(student(data["obs"]), action) != mask
+
+
+def test_jitter_recolors_only_its_share_of_a_batch():
+    torch.manual_seed(0)
+    images = torch.full((8, 6, 2, 2), 0.5)
+    assert (eagle.random_gain(images, 0.3, share=0.25) != images).flatten(1).any(1).sum() == 2
+    assert (eagle.random_gain(images, 0.3) != images).all()
 
 
 def test_the_drawings_target_is_the_clean_frame_under_its_mask():

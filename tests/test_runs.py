@@ -129,6 +129,7 @@ def test_a_full_disk_loses_only_the_latest_steps(unbroken):
 @pytest.mark.parametrize("script", [eagle, svea, dda, d3a, segnet_pretrain], ids=lambda script: script.ALGO)
 def test_each_script_resumes_bit_for_bit(script, expert_dir, segmenter_dir, monkeypatch):
     departures = "--mask-steps 18 --split-frames --lr-decay --alpha-spread 0.5 --overlay-drift 2 --robot-jitter 0.1"
+    departures += " --jitter-share 0.5 --color-prior"
     flags = {
         eagle: [*BRIEF, "--expert", expert_dir, *departures.split(), "--episode-steps", 7, "--tight-mask", "--redraw"],
         svea: [*BRIEF, "--aug", "overlay", "--encoder", "fine", "--n-step", 3, "--layer-norm", "--lr-decay"],
@@ -203,7 +204,7 @@ def test_the_whole_chain_from_a_wheel_and_a_fork_outside_the_checkout(tmp_path, 
 
 
 def test_stopping_eagle_stops_its_expert_and_parallel_runs_share_one():
-    cache = Path("runs/drqv2_expert/env-cartpole_swingup_preset-quick_action-repeat-4_seed-0")
+    cache = Path("runs/drqv2_expert/env-cartpole_swingup_preset-quick_action-repeat-8_seed-0")
     process = start("eagle", [*BRIEF, "--preset", "quick"], lambda: any(cache.glob("events*")))
     time.sleep(1)
     process.terminate()
@@ -213,6 +214,16 @@ def test_stopping_eagle_stops_its_expert_and_parallel_runs_share_one():
     pair = [subprocess.Popen(words, stdout=subprocess.PIPE, text=True) for words in commands]
     assert sum("drqv2_expert on" in process.communicate()[0] for process in pair) == 1
     assert [process.returncode for process in pair] == [0, 0]
+
+
+def test_a_given_expert_overrules_quicks_action_repeat_and_no_other(expert_dir, capsys):
+    def repeat(*flags):
+        return eagle.follow_expert(
+            expert_dir / "policy.pt2", eagle.parse_args(["--preset=quick", *flags])
+        ).action_repeat
+
+    assert repeat("--env=cartpole_swingup") == 100 and "the expert's, 100" in capsys.readouterr().out
+    assert repeat("--env=cartpole_swingup", "--action-repeat=3") == 3 and repeat("--env=walker_walk") == 2
 
 
 def test_a_finished_run_is_only_evaluated_and_keeps_its_results(expert_dir):
