@@ -72,6 +72,7 @@ class Args:
     eval_modes: tuple[str, ...] = ("train",)  # modes of the final evaluation (they differ in pixels only)
     eval_episodes: int = 30  # episodes a mode in the final evaluation
     compile: bool = False  # torch.compile the losses, with CUDA graphs on a GPU
+    standardize: bool = False  # not in the paper: --normalize also rescales each input, by the random steps' statistics
 
 
 # Every row whose pattern matches "preset task" applies, from the top down.
@@ -129,10 +130,26 @@ class SymLog(nn.Module):
         return state.sign() * state.abs().log1p()
 
 
+class StandardSymLog(SymLog):
+    """Then gives every input the same spread. The finger's spinner is a position in metres, lost among velocities."""
+
+    def __init__(self, state_dim: int) -> None:
+        super().__init__()
+        self.mean, self.deviation = nn.Buffer(torch.zeros(state_dim)), nn.Buffer(torch.ones(state_dim))
+
+    def fit(self, states: Tensor) -> None:
+        deviation, mean = torch.std_mean(super().forward(states), dim=0)
+        self.mean.copy_(mean)
+        self.deviation.copy_(deviation.clamp(min=0.05))  # an input may not have moved yet
+
+    def forward(self, state: Tensor) -> Tensor:
+        return (super().forward(state) - self.mean) / self.deviation
+
+
 def trunk(state_dim: int, args: Args) -> tuple[nn.Module, int]:
     """What a state passes through first, and its width after that."""
     if args.normalize:
-        return SymLog(), state_dim
+        return StandardSymLog(state_dim) if args.standardize else SymLog(), state_dim
     return nn.Sequential(nn.Linear(state_dim, 50), nn.LayerNorm(50), nn.Tanh()), 50
 
 
@@ -685,6 +702,9 @@ def evaluate_states(actor: nn.Module, args: Args, episodes: int) -> dict[str, An
 
 def main(args: Args) -> None:
     args = check_learner(args)
+    if args.standardize and not args.normalize:
+        print("--standardize is off: it needs --normalize.")
+        args = replace(args, standardize=False)
     prepare_torch(args.seed)
     env = envs.make_env(args.env, action_repeat=args.action_repeat, pixels=False)
     state, no_action = env.reset()[0]["state"], np.zeros_like(env.action_space.sample())
@@ -707,6 +727,9 @@ def main(args: Args) -> None:
         if episode.over:
             run.log_return("episodic_return", episode.total, episode.success)
 
+        if step == args.start_steps:
+            for layer in (layer for layer in expert.modules() if isinstance(layer, StandardSymLog)):
+                layer.fit(replay.get("state", torch.arange(replay.count)))
         if step >= args.start_steps and step % args.update_every == 0:
             if (left := args.total_steps - step) < args.decay_steps:
                 for optimizer in expert.optimizers.values():
