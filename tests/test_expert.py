@@ -44,3 +44,10 @@ def test_updates_solve_a_bandit_and_the_target_trails(preset):
         assert torch.allclose(
             expert.target.state_dict()[name], (1 - args.tau) * before[name] + args.tau * online, atol=1e-6
         )
+
+
+def test_standardising_gives_each_input_that_moves_the_same_spread():
+    layer, e = drq.StandardSymLog(2), torch.e
+    layer.fit(torch.tensor([[0, 0.1], [e - 1, 0.1], [e**2 - 1, 0.1]]))  # the first column's logarithms are 0, 1 and 2
+    moved = 1.1 * e**0.1 - 1  # by 0.1 in the logarithm, which is two of the least deviation
+    assert layer(torch.tensor([[1 - e, moved]]))[0].tolist() == pytest.approx([-2, 2], abs=1e-4)

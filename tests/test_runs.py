@@ -216,6 +216,13 @@ def test_stopping_eagle_stops_its_expert_and_parallel_runs_share_one():
     assert [process.returncode for process in pair] == [0, 0]
 
 
+def test_the_actor_and_both_critics_standardise_alike():
+    train(drqv2_expert, *TASK, "--normalize", "--standardize", "--run-dir", "run")
+    networks = checkpoint("run")["networks"]
+    actor, critic, target = (networks[f"{name}.trunk.mean"] for name in ("actor", "critic", "target"))
+    assert actor.all() and torch.equal(actor, critic) and torch.equal(actor, target)
+
+
 def test_a_given_expert_overrules_quicks_action_repeat_and_no_other(expert_dir, capsys):
     def repeat(*flags):
         return eagle.follow_expert(
