@@ -89,6 +89,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "quick ball_in_cup_*": dict(total_steps=30_000, action_repeat=4, episode_steps=75, noise_start=1.0,
                                 noise_steps=12_000, decay_steps=10_000),
     "quick walker_stand": dict(total_steps=30_000, action_repeat=4, episode_steps=75, decay_steps=10_000),
+    "quick finger_spin": dict(total_steps=50_000, episode_steps=125, gamma=0.93, noise_start=0.8, noise_end=0.2,
+                              action_penalty=0.01, decay_steps=15_000, standardize=True),
     "smoke *": dict(total_steps=30, action_repeat=100, start_steps=10, batch_size=8, noise_steps=20, hidden_dim=32,
                     checkpoint_every=12, eval_every=20, eval_episodes=1),
     "* rmdb_*": dict(action_repeat=1),
