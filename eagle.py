@@ -106,19 +106,19 @@ class Args:
     lam_warmup: int = 0  # not in the paper: λ is a twentieth of itself for this many steps, then rises for half as many
     lr_warmup: int = 0  # not in the paper: the student's learning rate rises from 0 over this many steps
     color_prior: bool = False  # not in the paper: a redrawing student also sees how usual a colour is under the mask
-    jitter_share: float = 1.0  # not in the paper: the share of samples that --robot-jitter recolours
+    recolor_share: float = 0.0  # not in the paper: this share of samples is recoloured instead, see `recolor`
 
 
 # What `quick` changes on both robot benchmarks, whose objects are small and change colour in the tests.
 ROBOTS = dict(total_steps=12_000, update_every=1, batch_size=32, lr=6e-3, lr_warmup=1000, mask_steps=1600,
               keypoints=True, redraw=False, small_encoder=False, split_frames=False, alpha_start=0.4, alpha_spread=0.6,
-              color_prior=False, jitter_share=1.0, eval_every=0)  # fmt: skip
+              color_prior=False, recolor_share=0.0, eval_every=0)  # fmt: skip
 # Every row whose pattern matches "preset task" applies, from the top down.
 PRESETS: dict[str, dict[str, Any]] = {
     "quick *": dict(total_steps=18_000, start_steps=64, batch_size=16, lr=2e-3, feature_dim=256, hidden_dim=256,
                     mask_lr=2e-3, mask_batch_size=8, mask_channels=16, mask_steps=2000, tight_mask=True, redraw=True,
                     small_encoder=True, split_frames=True, lr_decay=True, alpha_start=0.9, alpha_spread=1.0,
-                    overlay_drift=2, robot_jitter=0.3, jitter_share=0.25, color_prior=True, episode_steps=125,
+                    overlay_drift=2, recolor_share=0.125, color_prior=True, episode_steps=125,
                     fast_render=True, checkpoint_every=1000, eval_every=6000, eval_short_episodes=1,
                     eval_modes=("train", "video_hard"), eval_episodes=20),
     "quick cartpole_*": dict(action_repeat=8),
@@ -142,8 +142,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "smoke dogb_*": dict(action_repeat=50),
 }  # fmt: skip
 MAY_BE_ZERO = {"seed", "eval_every", "lam", "beta", "alpha_start", "alpha_end", "alpha_spread", "overlay_drift"}
-MAY_BE_ZERO |= {"robot_jitter", "mask_steps", "lam_warmup", "lr_warmup", "jitter_share"}
-AT_MOST_ONE = {"alpha_start", "alpha_end", "jitter_share"}
+MAY_BE_ZERO |= {"robot_jitter", "mask_steps", "lam_warmup", "lr_warmup", "recolor_share"}
+AT_MOST_ONE = {"alpha_start", "alpha_end", "recolor_share"}
 
 if __name__ == "__main__" and {"-h", "--help"} & set(sys.argv):
     tyro.cli(Args)  # answers before the seconds that the imports below take
@@ -205,10 +205,15 @@ def drifting_overlay(images: Tensor, pool: Tensor, alpha: float, spread: float, 
     return to_unit(pictures).lerp_(images, 1 - weight)
 
 
-def random_gain(images: Tensor, deviation: float, share: float = 1.0) -> Tensor:
+def random_gain(images: Tensor, deviation: float) -> Tensor:
     gain = 1 + deviation * torch.randn(len(images), 3, 1, 1, device=images.device)
-    gain[round(share * len(images)) :] = 1  # a batch is in random order
     return (images * gain.repeat(1, images.shape[1] // 3, 1, 1)).clamp_(0, 1)
+
+
+def recolor(images: Tensor, mask: Tensor) -> Tensor:
+    """The training scene under a random tint, and what the mask keeps under a random gain."""
+    tint = 0.2 * torch.randn(len(images), 3, 1, 1, device=images.device).repeat(1, images.shape[1] // 3, 1, 1)
+    return masked_blend(random_gain(images, 0.4), (images + tint).clamp_(0, 1), mask)
 
 
 def to_unit(pixels: Tensor) -> Tensor:
@@ -531,8 +536,10 @@ class Eagle(nn.Module):
         if args.aug != "conv":
             alpha = args.alpha_start + (args.alpha_end - args.alpha_start) * progress
             strong = drifting_overlay(strong, pool, alpha, args.alpha_spread, args.overlay_drift)
-        inside = random_gain(obs, args.robot_jitter, args.jitter_share) if args.robot_jitter else obs
-        return obs, mask, masked_blend(inside, strong, mask)
+        shown = masked_blend(random_gain(obs, args.robot_jitter) if args.robot_jitter else obs, strong, mask)
+        if few := round(args.recolor_share * len(obs)):  # a batch is in random order
+            shown[-few:] = recolor(obs[-few:], mask[-few:])
+        return obs, mask, shown
 
     def student_losses(self, images: Tensor, label: Tensor, *truth: Tensor) -> dict[str, Tensor]:
         if not self.args.redraw:
