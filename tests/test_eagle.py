@@ -272,11 +272,23 @@ def test_the_prior_counts_clean_colors_under_the_mask_and_reaches_the_action(mas
     assert torch.equal(student(data["obs"]), action) != mask
 
 
-def test_jitter_recolors_only_its_share_of_a_batch():
+def test_recoloring_scales_the_robot_and_tints_the_scene_alike_in_every_frame():
     torch.manual_seed(0)
-    images = torch.full((8, 6, 2, 2), 0.5)
-    assert (eagle.random_gain(images, 0.3, share=0.25) != images).flatten(1).any(1).sum() == 2
-    assert (eagle.random_gain(images, 0.3) != images).all()
+    images, mask = torch.tensor([0.1, 0.2, 0.4, 0.5]).expand(2000, 6, 1, 4), torch.tensor([1.0, 1, 0, 0])
+    shown = eagle.recolor(images, mask.expand(2000, 2, 1, 4))
+    assert torch.equal(shown[:, :3], shown[:, 3:])
+    dark, bright, low, high = shown[:, :3].flatten(0, 2).T
+    assert torch.allclose(bright, 2 * dark) and (dark / 0.1).std() == pytest.approx(0.4, abs=0.02)
+    unclipped = (low > 0) & (high < 1)
+    assert torch.allclose(high[unclipped] - low[unclipped], torch.tensor(0.1), atol=1e-6)
+    assert (low - 0.4).std() == pytest.approx(0.2, abs=0.02)
+
+
+def test_only_its_share_of_a_batch_is_recolored_and_has_no_overlay():
+    learner, data = agent(recolor_share=0.25, alpha_start=1.0), batch()
+    data |= {"obs": torch.full_like(data["obs"], 100), "mask": torch.zeros(4, 3, 42, 42)}
+    shown = learner.augment(data, data["next_frame"], progress=0)[2]
+    assert (shown.flatten(2).std(2).amax(1) < 1e-6).tolist() == [False, False, False, True]
 
 
 def test_the_drawings_target_is_the_clean_frame_under_its_mask():
