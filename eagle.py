@@ -107,18 +107,19 @@ class Args:
     lr_warmup: int = 0  # not in the paper: the student's learning rate rises from 0 over this many steps
     color_prior: bool = False  # not in the paper: a redrawing student also sees how usual a colour is under the mask
     recolor_share: float = 0.0  # not in the paper: this share of samples is recoloured instead, see `recolor`
+    expert_noise: float = 0.0  # not in the paper: deviation of the noise on the expert's moves, but not on its labels
 
 
 # What `quick` changes on both robot benchmarks, whose objects are small and change colour in the tests.
 ROBOTS = dict(total_steps=12_000, update_every=1, batch_size=32, lr=6e-3, lr_warmup=1000, mask_steps=1600,
               keypoints=True, redraw=False, small_encoder=False, split_frames=False, alpha_start=0.4, alpha_spread=0.6,
-              color_prior=False, recolor_share=0.0, eval_every=0)  # fmt: skip
+              color_prior=False, recolor_share=0.0, expert_noise=0.0, eval_every=0)  # fmt: skip
 # Every row whose pattern matches "preset task" applies, from the top down.
 PRESETS: dict[str, dict[str, Any]] = {
     "quick *": dict(total_steps=18_000, start_steps=64, batch_size=16, lr=2e-3, feature_dim=256, hidden_dim=256,
                     mask_lr=2e-3, mask_batch_size=8, mask_channels=16, mask_steps=2000, tight_mask=True, redraw=True,
                     small_encoder=True, split_frames=True, lr_decay=True, alpha_start=0.9, alpha_spread=1.0,
-                    overlay_drift=2, recolor_share=0.125, color_prior=True, episode_steps=125,
+                    overlay_drift=2, recolor_share=0.125, color_prior=True, expert_noise=0.4, episode_steps=125,
                     fast_render=True, checkpoint_every=1000, eval_every=6000, eval_short_episodes=1,
                     eval_modes=("train", "video_hard"), eval_episodes=20),
     "quick cartpole_*": dict(action_repeat=8),
@@ -142,7 +143,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "smoke dogb_*": dict(action_repeat=50),
 }  # fmt: skip
 MAY_BE_ZERO = {"seed", "eval_every", "lam", "beta", "alpha_start", "alpha_end", "alpha_spread", "overlay_drift"}
-MAY_BE_ZERO |= {"robot_jitter", "mask_steps", "lam_warmup", "lr_warmup", "recolor_share"}
+MAY_BE_ZERO |= {"robot_jitter", "mask_steps", "lam_warmup", "lr_warmup", "recolor_share", "expert_noise"}
 AT_MOST_ONE = {"alpha_start", "alpha_end", "recolor_share"}
 
 if __name__ == "__main__" and {"-h", "--help"} & set(sys.argv):
@@ -1201,7 +1202,10 @@ def main(args: Args) -> None:
             episode.begin(int(torch.randint(2**31, ())))
             replay.add(0, frame=episode.obs["pixels"][-3:], label=label())
         student_turn = episode.number % 2 == 0
-        episode.step(act(agent.student.eval(), episode.obs["pixels"], args.device) if student_turn else label())
+        action = act(agent.student.eval(), episode.obs["pixels"], args.device) if student_turn else label()
+        if args.expert_noise and not student_turn:  # or its episodes are all alike, and show no recovery
+            action = (action + args.expert_noise * torch.randn(len(action)).numpy()).clip(-1, 1)
+        episode.step(action)
         replay.add(episode.age, frame=episode.obs["pixels"][-3:], label=label())
         if episode.over:
             run.log_return("episodic_return" if student_turn else "expert_return", episode.total, episode.success)
