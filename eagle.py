@@ -119,7 +119,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "quick *": dict(total_steps=18_000, start_steps=64, batch_size=16, lr=2e-3, feature_dim=256, hidden_dim=256,
                     mask_lr=2e-3, mask_batch_size=8, mask_channels=16, mask_steps=2000, tight_mask=True, redraw=True,
                     small_encoder=True, split_frames=True, lr_decay=True, alpha_start=0.9, alpha_spread=1.0,
-                    overlay_drift=2, recolor_share=0.125, color_prior=True, expert_noise=0.4, episode_steps=125,
+                    overlay_drift=2, recolor_share=0.25, color_prior=True, expert_noise=0.4, episode_steps=125,
                     fast_render=True, checkpoint_every=1000, eval_every=6000, eval_short_episodes=1,
                     eval_modes=("train", "video_hard"), eval_episodes=20),
     "quick cartpole_*": dict(action_repeat=8),
@@ -214,9 +214,11 @@ def random_gain(images: Tensor, deviation: float) -> Tensor:
 
 
 def recolor(images: Tensor, mask: Tensor) -> Tensor:
-    """The training scene under a random tint, and what the mask keeps under a random gain."""
-    tint = 0.2 * torch.randn(len(images), 3, 1, 1, device=images.device).repeat(1, images.shape[1] // 3, 1, 1)
-    return masked_blend(random_gain(images, 0.4), (images + tint).clamp_(0, 1), mask)
+    """The training scene under one random tint above a random row and another below, and the robot under a gain."""
+    batch, channels, height, _ = images.shape
+    tints = 0.25 * torch.randn(2, batch, 3, 1, 1, device=images.device).repeat(1, 1, channels // 3, 1, 1)
+    above = torch.arange(height, device=images.device)[:, None] < height * torch.rand_like(images[:, :1, :1, :1])
+    return masked_blend(random_gain(images, 0.4), (images + torch.where(above, *tints)).clamp_(0, 1), mask)
 
 
 def to_unit(pixels: Tensor) -> Tensor:

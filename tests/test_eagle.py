@@ -281,14 +281,17 @@ def test_recoloring_scales_the_robot_and_tints_the_scene_alike_in_every_frame():
     assert torch.allclose(bright, 2 * dark) and (dark / 0.1).std() == pytest.approx(0.4, abs=0.02)
     unclipped = (low > 0) & (high < 1)
     assert torch.allclose(high[unclipped] - low[unclipped], torch.tensor(0.1), atol=1e-6)
-    assert (low - 0.4).std() == pytest.approx(0.2, abs=0.02)
+    assert (low - 0.4).abs().median() == pytest.approx(0.6745 * 0.25, abs=0.01)  # a normal's, which clipping spares
+    rows = eagle.recolor(torch.full((2000, 3, 10, 1), 0.5), torch.zeros(2000, 1, 10, 1))
+    changes = rows.diff(dim=2).ne(0).any(1)[..., 0]
+    assert changes.sum(1).max() == 1 and changes.float().mean(0).tolist() == pytest.approx([0.1] * 9, abs=0.03)
 
 
 def test_only_its_share_of_a_batch_is_recolored_and_has_no_overlay():
     learner, data = agent(recolor_share=0.25, alpha_start=1.0), batch()
     data |= {"obs": torch.full_like(data["obs"], 100), "mask": torch.zeros(4, 3, 42, 42)}
     shown = learner.augment(data, data["next_frame"], progress=0)[2]
-    assert (shown.flatten(2).std(2).amax(1) < 1e-6).tolist() == [False, False, False, True]
+    assert (shown.std(3).flatten(1).amax(1) < 1e-6).tolist() == [False, False, False, True]
 
 
 def test_the_drawings_target_is_the_clean_frame_under_its_mask():
