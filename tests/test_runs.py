@@ -129,7 +129,7 @@ def test_a_full_disk_loses_only_the_latest_steps(unbroken):
 @pytest.mark.parametrize("script", [eagle, svea, dda, d3a, segnet_pretrain], ids=lambda script: script.ALGO)
 def test_each_script_resumes_bit_for_bit(script, expert_dir, segmenter_dir, monkeypatch):
     departures = "--mask-steps 18 --split-frames --lr-decay --alpha-spread 0.5 --overlay-drift 2 --robot-jitter 0.1"
-    departures += " --recolor-share 0.5 --color-prior"
+    departures += " --recolor-share 0.5 --color-prior --expert-noise 0.3"
     flags = {
         eagle: [*BRIEF, "--expert", expert_dir, *departures.split(), "--episode-steps", 7, "--tight-mask", "--redraw"],
         svea: [*BRIEF, "--aug", "overlay", "--encoder", "fine", "--n-step", 3, "--layer-norm", "--lr-decay"],
@@ -151,6 +151,28 @@ def test_each_script_resumes_bit_for_bit(script, expert_dir, segmenter_dir, monk
     assert_same_networks("whole", "broken")
     assert checkpoint("whole").get("gate") == checkpoint("broken").get("gate")
     assert results("whole") | {"seconds": 0} == results("broken") | {"seconds": 0}
+
+
+@pytest.mark.parametrize("noise", [0, 0.1])
+def test_the_experts_noise_moves_the_robot_and_spares_the_labels(noise, expert_dir, monkeypatch):
+    expert, labels, states, moves = torch.export.load(Path(expert_dir) / "policy.pt2").module(), [], [], []
+
+    def add(replay, age, add=eagle.Replay.add, **row):
+        add(replay, age, **row)
+        labels.append(row["label"])
+
+    def step(episode, action, step=eagle.Episode.step):
+        if episode.max_steps == 1000 and episode.number == 1:  # the first training episode, which is the expert's
+            states.append(episode.obs["state"])
+            moves.append(action)
+        return step(episode, action)
+
+    monkeypatch.setattr(eagle.Replay, "add", add)
+    monkeypatch.setattr(eagle.Episode, "step", step)
+    train(eagle, *BRIEF, "--expert", expert_dir, "--expert-noise", noise, "--total-steps", 10, "--no-mask")
+    wanted = expert(torch.tensor(np.stack(states))).numpy()
+    assert np.allclose(labels[:10], wanted, atol=1e-5)
+    assert np.std(moves - wanted) == pytest.approx(noise, rel=0.6, abs=1e-5)
 
 
 SCORE_ALONE = """
