@@ -216,9 +216,9 @@ def random_gain(images: Tensor, deviation: float) -> Tensor:
 def recolor(images: Tensor, mask: Tensor) -> Tensor:
     """The training scene under one random tint above a random row and another below, and the robot under a gain."""
     batch, channels, height, _ = images.shape
-    tints = 0.25 * torch.randn(2, batch, 3, 1, 1, device=images.device).repeat(1, 1, channels // 3, 1, 1)
+    top, bottom = 0.25 * torch.randn(2, batch, 3, 1, 1, device=images.device).repeat(1, 1, channels // 3, 1, 1)
     above = torch.arange(height, device=images.device)[:, None] < height * torch.rand_like(images[:, :1, :1, :1])
-    return masked_blend(random_gain(images, 0.4), (images + torch.where(above, *tints)).clamp_(0, 1), mask)
+    return masked_blend(random_gain(images, 0.4), (images + torch.where(above, top, bottom)).clamp_(0, 1), mask)
 
 
 def to_unit(pixels: Tensor) -> Tensor:
