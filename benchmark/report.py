@@ -86,7 +86,11 @@ def missing_seeds(tables: list[Table], seeds: set[int]) -> list[str]:
             for task, cell in sorted(cells.items()):
                 if absent := " ".join(map(str, sorted(seeds - {run.seed for run in cell.runs}))):
                     gaps.setdefault((name, task, absent), []).append(table.mode + f" on {table.data}" * ambiguous)
-    return [f"Missing seeds {s}: {name} on {task} ({', '.join(modes)})." for (name, task, s), modes in gaps.items()]
+    alike = group(gaps, lambda gap: (gap[0], gap[2], ", ".join(gaps[gap])))  # tasks with the same gaps share a note
+    return [
+        f"Missing seeds {absent}: {name} on {', '.join(task for _, task, _ in own)} ({modes})."
+        for (name, absent, modes), own in alike.items()
+    ]
 
 
 def report(args: Args) -> str:

@@ -327,6 +327,16 @@ def test_a_plot_names_the_runs_without_curves_and_draws_names_as_text(show):
     assert "<!-- _$\\x$ quick -->" in Path("c.svg").read_text()
 
 
+def test_tasks_that_lack_the_same_seeds_share_a_note(show):
+    for task, seeds in {"a": (0, 1, 2), "c": (0,), "d": (0, 2), "e": (0,)}.items():
+        for seed in seeds:
+            write([1], env=task, seed=seed)
+    assert re.findall("Missing.*", show()[0]) == [
+        "Missing seeds 1 2: toy quick on c, e (video_hard).",
+        "Missing seeds 1: toy quick on d (video_hard).",
+    ]
+
+
 def test_manipulation_curves_show_success(show):
     log(write([5], "rmdb_push", modes=["test1"], successes=[True]), 1, {1: 0, 2: 1}, "success/eval_test1")
     show("--plot", "c.svg")
