@@ -127,6 +127,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "quick walker_stand": dict(action_repeat=4),
     "quick cheetah_run": dict(action_repeat=4),
     "quick finger_turn_*": dict(action_repeat=4),
+    "quick finger_spin": dict(action_repeat=1),
     "smoke *": dict(total_steps=30, action_repeat=100, start_steps=8, batch_size=4, hidden_dim=32, mask_channels=8,
                     small_encoder=True, fast_render=True, checkpoint_every=12, eval_every=20, eval_short_episodes=1,
                     eval_modes=("train", "color_hard", "video_hard"), eval_episodes=1),
