@@ -1184,6 +1184,8 @@ def main(args: Args) -> None:
     if args.redraw and (args.keypoints or not (args.small_encoder and args.split_frames)):
         print("--redraw is off: it needs --small-encoder and --split-frames, and --keypoints overrules it.")
         args = replace(args, redraw=False)
+    if args.preset == "quick" and not (args.redraw or args.keypoints or args.lr_warmup):
+        print("warning: without --redraw, quick can collapse to one action. Add --lr-warmup 2000.", file=sys.stderr)
     prepare_torch(args.seed)
     given = stored_program(args.expert, "policy.pt2")
     args = follow_expert(given, args) if given and args.preset == "quick" else args

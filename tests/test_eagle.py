@@ -309,6 +309,23 @@ def test_what_each_loss_of_a_redrawing_student_trains(loss, acting):
     assert not has_gradient(learner.mask_model)
 
 
+@pytest.mark.parametrize(
+    ("flags", "warned"),
+    [
+        ("--no-redraw", True),
+        ("--no-split-frames", True),
+        ("--no-redraw --lr-warmup 2000", False),
+        ("--preset paper", False),
+        ("--env rmdb_push", False),
+        ("", False),
+    ],
+)
+def test_the_plain_student_at_quicks_learning_rate_draws_a_warning_before_any_work(flags, warned, capsys):
+    with pytest.raises(eagle.UserError, match="absent"):  # stops the run at its first input
+        eagle.main(eagle.parse_args(["--device", "cpu", "--expert", "absent", *flags.split()]))
+    assert ("Add --lr-warmup 2000" in capsys.readouterr().err) == warned
+
+
 def test_with_no_mask_there_is_nothing_to_redraw():
     learner, data = agent(redraw=True, mask=False), batch()
     clean, mask, augmented = learner.augment(data, data["next_frame"], progress=0)
