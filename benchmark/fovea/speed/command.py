@@ -20,9 +20,9 @@ from typing import Any, Literal
 
 import torch
 import tyro
-from baseline import plain_svea
+from fovea.speed.baseline import plain_svea
 from torch.utils.flop_counter import FlopCounterMode
-from workloads import SIZE, Workload, workload
+from fovea.speed.workloads import SIZE, Workload, workload
 
 import eagle
 import envs
@@ -169,8 +169,5 @@ def main(args: Args) -> None:
         args.out.write_text(json.dumps(results, indent=1) + "\n")
 
 
-if __name__ == "__main__":
-    try:
-        main(tyro.cli(Args))
-    except envs.UserError as error:
-        sys.exit(f"error: {error}")
+def cli(argv: list[str]) -> None:
+    main(tyro.cli(Args, args=argv, prog="fovea speed"))

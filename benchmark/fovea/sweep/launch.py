@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from folders import FREE, LOG, SLURM_JOB, Refusal, read_run
+from fovea.runs import FREE, LOG, SLURM_JOB, Refusal, read_run
 
 STOPPED = 130  # a script's exit status once it has saved on a signal
 WARNING_S = 120  # how long before its time limit a Slurm job is told to save

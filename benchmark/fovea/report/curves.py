@@ -5,12 +5,12 @@ import re
 from pathlib import Path
 
 import numpy as np
-from folders import Refusal, Run
+from fovea.runs import Refusal, Run
 from matplotlib import colormaps, rc_context
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
-from render import one_line
-from results_table import Table
+from fovea.report.render import one_line
+from fovea.report.tables import Table
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 Curve = tuple[np.ndarray, np.ndarray]  # steps, values

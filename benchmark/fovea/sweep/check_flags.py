@@ -38,5 +38,9 @@ def main(path: Path) -> None:
     print("\n" + json.dumps({"answers": answers, "gpus": gpus}, default=str))
 
 
+def cli(argv: list[str]) -> None:
+    main(Path(argv[0]))
+
+
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    cli(sys.argv[1:])

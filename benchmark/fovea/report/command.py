@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-import pages
-import render
+from fovea.report import pages
+from fovea.report import render
 import tyro
-from folders import Refusal, Run, find_runs
-from methods import Method, find_methods, group
-from results_table import Table, add_published, make_tables, read_published
+from fovea.runs import Refusal, Run, find_runs
+from fovea.report.methods import Method, find_methods, group
+from fovea.report.tables import Table, add_published, make_tables, read_published
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -119,7 +119,7 @@ def report(args: Args) -> str:
         output.parent.mkdir(parents=True, exist_ok=True)
     if args.plot:
         try:
-            import curves  # matplotlib is slow to import, and optional
+            from fovea.report import curves  # matplotlib is slow to import, and optional
         except ModuleNotFoundError as error:
             raise Refusal(f'--plot needs {error.name}. In the checkout, run: pip install -e ".[benchmark]"') from None
         notes += curves.plot(tables, args.plot)
@@ -141,8 +141,5 @@ def main(args: Args) -> None:
         print(report(args), end="")
 
 
-if __name__ == "__main__":
-    try:
-        main(tyro.cli(Args))
-    except (Refusal, OSError) as error:
-        sys.exit(f"error: {error}")
+def cli(argv: list[str]) -> None:
+    main(tyro.cli(Args, args=argv, prog="fovea report"))

@@ -49,5 +49,5 @@ def main(sizes: tuple[int, ...] = (50_000, 500_000), folder: Path = Path()) -> N
         run.close()
 
 
-if __name__ == "__main__":
-    tyro.cli(main)
+def cli(argv: list[str]) -> None:
+    tyro.cli(main, args=argv)

@@ -19,10 +19,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-import launch
+from fovea.sweep import launch
 import tyro
-from folders import LOG, Refusal
-from launch import Job
+from fovea.runs import LOG, Refusal
+from fovea.sweep.launch import Job
 
 HERE = Path(__file__).resolve().parent
 
@@ -244,11 +244,9 @@ def main(argv: list[str]) -> int:
     return 1 if failed else 0
 
 
-if __name__ == "__main__":
+def cli(argv: list[str]) -> int:
     try:
-        sys.exit(main(sys.argv[1:]))
-    except (Refusal, OSError) as error:
-        sys.exit(f"error: {error}")
+        return main(argv)
     except KeyboardInterrupt:
         print("Stopped. Run the same command to continue.", file=sys.stderr)
-        sys.exit(launch.STOPPED)
+        return launch.STOPPED

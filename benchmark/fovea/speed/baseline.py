@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from workloads import ACTIONS, SIZE, Workload
+from fovea.speed.workloads import ACTIONS, SIZE, Workload
 
 BATCH = 128
 

@@ -14,7 +14,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from folders import FREE, Refusal, Run
+from fovea.runs import FREE, Refusal, Run
 
 T = TypeVar("T")
 Settings = dict[str, Any]

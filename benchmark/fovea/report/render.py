@@ -7,7 +7,7 @@ import textwrap
 from dataclasses import replace
 from statistics import fmean
 
-from results_table import Cell, Table
+from fovea.report.tables import Cell, Table
 
 NONE = "–"
 LEGEND = (

@@ -9,7 +9,7 @@ import shlex
 from collections.abc import Callable
 from pathlib import Path
 
-from folders import Refusal
+from fovea.runs import Refusal
 
 OPENING, CLOSING = "<!-- report.py ", "<!-- end of report -->"
 BLOCK = re.compile(rf"^({OPENING}([^\n]*) -->)\n(?:(?!^{OPENING}).)*?^{CLOSING}$", re.MULTILINE | re.DOTALL)
