@@ -8,15 +8,14 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from envs import UserError
+
 FORMAT = 1
 # Keys of config.json that decide no result, as in the scripts. Of a path, what it leads to is recorded instead.
 FREE = re.compile("format|presets|device|compile|checkpoint_every|eval_.*|.*_dir|expert|segmenter")
 LOG, SLURM_JOB = "log.txt", "slurm_job"  # what a sweep adds to a run's folder
 RMDB_TESTS = [f"test{number}" for number in range(1, 6)]
-
-
-class Refusal(Exception):
-    """Bad input, shown without a traceback. `envs` has its own, but importing that would load the simulator."""
+Refusal = UserError  # its released name
 
 
 @dataclass(frozen=True)

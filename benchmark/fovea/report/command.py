@@ -1,21 +1,20 @@
 """Reads run folders and prints their scores as Markdown tables. Also writes LaTeX, CSV and learning curves.
 
-python benchmark/report.py runs/sweep --latex table.tex --csv table.csv --plot curves.png
+fovea report runs/sweep --latex table.tex --csv table.csv --plot curves.png
 """
 
-import sys
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from fovea.report import pages
-from fovea.report import render
 import tyro
-from fovea.runs import Refusal, Run, find_runs
+
+from fovea.report import pages, render
 from fovea.report.methods import Method, find_methods, group
 from fovea.report.tables import Table, add_published, make_tables, read_published
-
-ROOT = Path(__file__).resolve().parent.parent
+from fovea.runs import Refusal, Run, find_runs
+from fovea.scripts import ROOT as ROOT
+from fovea.scripts import SCRIPTS
 
 
 @dataclass
@@ -96,13 +95,13 @@ def missing_seeds(tables: list[Table], seeds: set[int]) -> list[str]:
 def report(args: Args) -> str:
     """Writes the files that were asked for, and returns the Markdown."""
     if not args.runs:
-        raise Refusal("Give a folder of runs, as in: python benchmark/report.py runs/sweep")
+        raise Refusal("Give a folder of runs, as in: fovea report runs/sweep")
     for path in args.scripts:
         if not path.is_file():
             raise Refusal(f"There is no script at {path}.")
     found, unreadable = find_runs(list(args.runs))
     runs = select([run for run in found if "eval_modes" in run.config or run.scores], args)  # no segmenters
-    scripts = {path.stem: path for path in (*ROOT.glob("*.py"), *args.scripts)}
+    scripts = SCRIPTS | {path.stem: path for path in args.scripts}
     methods, about = find_methods([run for run in runs if run.scores], scripts)
     rename(methods, args.rename)
     tables, twice = make_tables(methods, args.modes, args.returns)

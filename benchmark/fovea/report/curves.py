@@ -5,13 +5,14 @@ import re
 from pathlib import Path
 
 import numpy as np
-from fovea.runs import Refusal, Run
 from matplotlib import colormaps, rc_context
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
 from fovea.report.render import one_line
 from fovea.report.tables import Table
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from fovea.runs import Refusal, Run
 
 Curve = tuple[np.ndarray, np.ndarray]  # steps, values
 PREFIX = {"return": "charts", "success": "success"}  # of the tags of each metric

@@ -6,8 +6,9 @@ from pathlib import Path
 from statistics import fmean, stdev
 
 import numpy as np
-from fovea.runs import Run
+
 from fovea.report.methods import Method, group
+from fovea.runs import Run
 
 PUBLISHED = Path(__file__).with_name("published.csv")
 RESAMPLES = 10_000

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
 from fovea.speed.workloads import ACTIONS, SIZE, Workload
 
 BATCH = 128

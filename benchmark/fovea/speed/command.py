@@ -1,6 +1,6 @@
 """Times each script's update and each kind of environment step, beside the machine's matrix-product rate.
 
-python benchmark/speed.py --out speed.json      # on a quiet machine
+fovea speed --out speed.json      # on a quiet machine
 """
 
 import importlib
@@ -20,13 +20,13 @@ from typing import Any, Literal
 
 import torch
 import tyro
-from fovea.speed.baseline import plain_svea
 from torch.utils.flop_counter import FlopCounterMode
-from fovea.speed.workloads import SIZE, Workload, workload
 
 import eagle
 import envs
 import segnet_pretrain
+from fovea.speed.baseline import plain_svea
+from fovea.speed.workloads import SIZE, Workload, workload
 
 Script = Literal["baseline", "svea", "dda", "d3a", "eagle", "drqv2_expert", "segnet_pretrain"]
 STEPS = {

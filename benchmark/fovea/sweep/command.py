@@ -1,7 +1,7 @@
 """Runs scripts × tasks × seeds × flag values, on this machine or on Slurm. Run it again to finish what is left.
 
-    python benchmark/sweep.py --scripts eagle ~/fork.py --envs walker_walk --seeds 0 1 2 -- --lam 0.001,0.01
-    python benchmark/sweep.py --named eagle-table1 --slurm --partition gpu
+    fovea sweep --scripts eagle ~/fork.py --envs walker_walk --seeds 0 1 2 -- --lam 0.001,0.01
+    fovea sweep --named eagle-table1 --slurm --partition gpu
 
 Flags after `--` go to every script. A comma separates the values to try.
 """
@@ -19,9 +19,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from fovea.sweep import launch
 import tyro
+
 from fovea.runs import LOG, Refusal
+from fovea.scripts import SCRIPTS
+from fovea.sweep import launch
 from fovea.sweep.launch import Job
 
 HERE = Path(__file__).resolve().parent
@@ -73,7 +75,7 @@ SLURM_ONLY = ("wait", "partition", "minutes", "cpus", "mem_gb", "sbatch")
 def parse_args(argv: list[str]) -> tuple[Args, list[str]]:
     """The sweep's own flags, checked and with a named sweep filled in, and the scripts' flags."""
     split = argv.index("--") if "--" in argv else len(argv)
-    args, unknown = tyro.cli(Args, args=argv[:split], return_unknown_args=True)
+    args, unknown = tyro.cli(Args, args=argv[:split], prog="fovea sweep", return_unknown_args=True)
     if unknown:
         raise Refusal(f"The sweep has no {unknown[0]}. See --help; the scripts' flags go after a bare --.")
     if args.named == "list":
@@ -107,7 +109,7 @@ def find_script(entry: str) -> tuple[Path, list[str]]:
     """The file that an entry of --scripts means, and the entry's flags."""
     name, dashes, flags = entry.partition(" --")
     given = Path(name.strip()).expanduser()
-    for path in given, Path(f"{given}.py"), HERE.parent / given, HERE.parent / f"{given}.py":
+    for path in given, Path(f"{given}.py"), SCRIPTS.get(str(given).removesuffix(".py"), given):
         if path.suffix == ".py" and path.is_file():
             if not re.search(r"\bparse_args\b", path.read_text(errors="replace")):
                 raise Refusal(f"{path} has no parse_args(argv), as fovea's scripts and their copies do.")
@@ -115,7 +117,7 @@ def find_script(entry: str) -> tuple[Path, list[str]]:
                 return path.resolve(), shlex.split(dashes + flags)
             except ValueError as error:
                 raise Refusal(f"Cannot read the flags of {entry!r}: {error}.") from None
-    ours = ", ".join(sorted(path.stem for path in HERE.parent.glob("*.py")))
+    ours = ", ".join(sorted(SCRIPTS))
     raise Refusal(f"There is no script {name!r}. Give the path of a .py file, or one of: {ours}.")
 
 

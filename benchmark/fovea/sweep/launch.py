@@ -172,7 +172,8 @@ def run_on_node(command: list[str], log: Path, job_id: str) -> None:
     with on_signals(stop, signal.SIGTERM, signal.SIGUSR2):
         status = child.wait()
         again = status and (told or status == STOPPED) and int(os.getenv("SLURM_RESTART_COUNT", 0)) < MAX_REQUEUES
-        if again and squeue(f"--jobs={job_id}", "--format=%T") == ["RUNNING"]:  # not cancelled, nor requeued already
+        state = ["squeue", "--noheader", "--array", f"--jobs={job_id}", "--format=%T"]
+        if again and subprocess.check_output(state).split() == [b"RUNNING"]:  # not cancelled, nor requeued already
             subprocess.run(["scontrol", "requeue", job_id], check=True)
     if status:
         sys.exit(f"The script ended with status {status}. See {log}")
@@ -185,8 +186,7 @@ def submit(jobs: list[Job], logs: Path, parameters: dict[str, Any]) -> None:
         import submitit
     except ImportError:
         raise Refusal('--slurm needs submitit. In the checkout, run: pip install -e ".[benchmark]"') from None
-    for module in __name__, "folders":  # a node cannot import them
-        cloudpickle.register_pickle_by_value(sys.modules[module])
+    cloudpickle.register_pickle_by_value(sys.modules[__name__])  # a node may have no fovea installed
 
     def body(command: list[str], log: Path) -> None:
         run_on_node(command, log, submitit.JobEnvironment().job_id)

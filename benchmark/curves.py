@@ -1,0 +1,5 @@
+"""The released name of fovea.report.curves."""
+
+from fovea.checkout import forward
+
+forward(__name__, "fovea.report.curves")

@@ -1,0 +1,1 @@
+"""`fovea report`: tables and curves from the folders of runs."""

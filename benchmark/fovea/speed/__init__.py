@@ -1,0 +1,1 @@
+"""`fovea speed`: what updates, environment steps and evaluation cost."""

@@ -1,0 +1,1 @@
+"""`fovea sweep`: many runs, on this machine or on Slurm."""

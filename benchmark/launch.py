@@ -1,0 +1,5 @@
+"""The released name of fovea.sweep.launch."""
+
+from fovea.checkout import forward
+
+forward(__name__, "fovea.sweep.launch")
