@@ -1,0 +1,180 @@
+"""Plays, films and scores episodes.
+
+A policy here maps the observation's dict to an action. `args` is anything with a script's settings for its
+environment: env, seed, action_repeat, frame_stack, image_size, camera, fast_render and video_dir.
+"""
+
+import math
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from tqdm import tqdm
+
+import envs
+from envs import films, gpu
+from envs.errors import UserError
+from envs.stopping import STOP
+
+Policy = Callable[[dict[str, np.ndarray]], np.ndarray]
+EVALUATION_SEED = 42  # added to a run's seed, as in DMC-GB
+
+
+class Episode:
+    """The episode in progress. Its seed and its actions are all that a checkpoint needs to bring it back."""
+
+    def __init__(self, env: gym.Env, max_steps: float = math.inf) -> None:
+        self.env = env
+        self.max_steps = max_steps
+        self.number = 0
+        self.over = True
+        self.seed: int | None = None
+        self._seconds = 0.0
+
+    def begin(self, seed: int | None) -> None:
+        self.obs, _ = self._timed(self.env.reset, seed=seed)
+        self.seed = seed
+        self.number += 1
+        self.age = 0
+        self.total = 0.0
+        self.over = False
+        self.actions: list[list[float]] = []
+        self.success: bool | None = None  # at any step; None until the task speaks of it
+
+    def step(self, action: np.ndarray) -> tuple[float, bool]:
+        self.obs, reward, terminated, truncated, info = self._timed(self.env.step, action)
+        self.actions.append(action.tolist())
+        self.age += 1
+        self.total += float(reward)
+        self.over = terminated or truncated or self.age >= self.max_steps
+        if "success" in info:
+            self.success = bool(self.success or info["success"])
+        return float(reward), terminated
+
+    @property
+    def frame(self) -> np.ndarray:
+        """The newest frame of the stack, uint8 (3, H, W)."""
+        return self.obs["pixels"][-3:]
+
+    def _timed(self, call: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
+        started = time.monotonic()
+        result = call(*inputs, **options)
+        self._seconds += time.monotonic() - started
+        return result
+
+    def take_seconds(self) -> float:
+        """The time spent in the environment since the last call."""
+        seconds = self._seconds
+        self._seconds = 0.0
+        return seconds
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"seed": self.seed, "number": self.number, "actions": None if self.over else self.actions}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.begin(state["seed"])
+        for action in state["actions"] or ():
+            self.step(np.array(action, np.float32))
+        self.number = state["number"]
+        self.over = state["actions"] is None
+        self.take_seconds()
+
+
+def play(env: gym.Env, policy: Policy) -> Episode:
+    episode = Episode(env)
+    episode.begin(None)
+    while not episode.over and not STOP.is_set():
+        episode.step(policy(episode.obs))
+    return episode
+
+
+def scores(played: list[Episode], env: gym.Env) -> dict[str, Any]:
+    """Some tasks speak of success only on a win, so once any episode has, a silent one is a failure."""
+    defined = any(episode.success is not None for episode in played)
+    score = {
+        "returns": [episode.total for episode in played],
+        "successes": [bool(episode.success) for episode in played] if defined else [],
+        "data": envs.data_label(env, len(played)),
+    }
+    fingerprint = envs.data_fingerprint(env)
+    return {**score, "data_sha1": fingerprint} if fingerprint else score
+
+
+def state_env(args: Any) -> gym.Env:
+    """Its unseeded resets follow from the run's seed, so every evaluation plays the same episodes."""
+    return envs.make_env(args.env, "train", args.seed + EVALUATION_SEED, args.action_repeat, pixels=False)
+
+
+def pixel_env(args: Any, mode: str, fast: bool) -> gym.Env:
+    """Its unseeded resets follow from the run's seed, so every evaluation plays the same episodes and clips."""
+    return envs.make_env(
+        args.env,
+        mode,
+        args.seed + EVALUATION_SEED,
+        args.action_repeat,
+        args.frame_stack,
+        fast_render=fast,
+        video_dir=args.video_dir,
+        image_size=args.image_size,
+        camera=args.camera,
+    )
+
+
+def training_env(args: Any) -> gym.Env:
+    """Also opens each test mode, so that missing data is found before training and not after."""
+    if args.video_dir is not None and not any("video" in mode for mode in args.eval_modes):
+        raise UserError("--video-dir is for the video modes. Add video_easy or video_hard to --eval-modes.")
+    gpu.render_on(args.device)
+    for mode in args.eval_modes:
+        if mode != "train":
+            with pixel_env(args, mode, fast=True) as env:
+                print(f"{mode} data: {envs.data_label(env)}")
+    return pixel_env(args, "train", args.fast_render)
+
+
+def evaluate(policy: Policy, args: Any, mode: str, episodes: int, video: Path | None = None) -> dict[str, Any]:
+    """Scores a mode. With a `video` it is the final evaluation: standard rendering, and the first episode is filmed."""
+    seen: list[np.ndarray] = []
+    played: list[Episode] = []
+
+    def see_and_act(obs: dict[str, np.ndarray]) -> np.ndarray:
+        if not played:
+            seen.append(obs["pixels"][-3:].transpose(1, 2, 0))
+        return policy(obs)
+
+    with pixel_env(args, mode, fast=args.fast_render and not video) as env:
+        for _ in tqdm(range(episodes), mode, unit="episode", leave=False, disable=None if video else True):
+            played.append(play(env, see_and_act))
+        score = scores(played, env)
+    if video and seen:
+        films.write(video, seen)
+    return score
+
+
+def mask_on_robot(mask_of: Callable[[np.ndarray], np.ndarray], policy: Policy, args: Any) -> dict[str, float]:
+    """A mask's mean on and off the robot, and on each region that a task names, by the simulator's segmentation.
+
+    `mask_of` maps a frame, uint8 (3, H, W), to its mask, (H, W).
+    """
+    masks: list[np.ndarray] = []
+    truths: list[dict[str, np.ndarray]] = []
+
+    def see_and_act(obs: dict[str, np.ndarray]) -> np.ndarray:
+        robot = env.get_wrapper_attr("segment")()
+        regions = env.get_wrapper_attr("regions")() if ":" not in args.env and env.has_wrapper_attr("regions") else {}
+        masks.append(mask_of(obs["pixels"][-3:]))
+        truths.append({"on_robot": robot, "off_robot": ~robot, **regions})
+        return policy(obs)
+
+    with pixel_env(args, "train", fast=False) as env:
+        while len(masks) < 250 / args.action_repeat and env.has_wrapper_attr("segment"):  # whole episodes
+            play(env, see_and_act)
+    means = {}
+    for name in truths[0] if truths else ():
+        region = np.stack([truth[name] for truth in truths])
+        if region.any():
+            means[name] = float(np.stack(masks)[region].mean())
+    return {**means, "frames": len(masks)}

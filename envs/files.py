@@ -1,0 +1,67 @@
+"""Reads and writes what a run stores, so that a kill, a full disk or a second process damages nothing."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from filelock import BaseFileLock, FileLock, Timeout
+
+from envs.errors import UserError
+
+FORMAT = 1  # of every file that a run stores
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A file to write, which takes the place of `path` only once it is whole and on the disk."""
+    partial = path.with_name("partial.tmp")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except (OSError, RuntimeError) as error:  # torch reports a failed write as a RuntimeError
+        partial.unlink(missing_ok=True)
+        raise UserError(f"Could not write {path}. If the disk is full, free some space and run again.") from error
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Names the file when its reader fails, which each reader does in its own ways."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"{path} is missing, damaged or not from fovea. Restore it, or train it anew.") from error
+
+
+def check_format(path: Path, content: dict[str, Any]) -> dict[str, Any]:
+    if content["format"] > FORMAT:
+        raise UserError(f"{path} has format {content['format']} and this script reads {FORMAT}. Upgrade fovea.")
+    return content
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    with replacing(path) as file:
+        file.write(json.dumps(content, indent=1).encode())
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with reading(path):
+        return check_format(path, json.loads(path.read_bytes()))
+
+
+def lock(folder: Path) -> BaseFileLock:
+    """Makes a run's folder and holds it for this process, until the lock is released or the process ends."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        return FileLock(folder / ".lock", thread_local=False).acquire(timeout=0).lock
+    except Timeout:
+        raise UserError(f"Another process is using {folder}. Wait for it, or choose another --run-dir.") from None
+    except OSError as error:
+        raise UserError(f"Cannot write to {folder} ({error.strerror}). Choose another --run-dir.") from error

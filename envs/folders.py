@@ -1,0 +1,150 @@
+"""A run's folder: which one a command gets, whether it may write there, and the record of what made the run."""
+
+import hashlib
+import itertools
+import json
+import shutil
+import sys
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from envs import files, limits, origins
+from envs.clock import Clock
+from envs.errors import UserError
+from envs.flags import Script, Settings, file_name, stored_config
+
+OUR_SCRIPTS = ("eagle", "drqv2_expert", "svea", "dda", "d3a", "segnet_pretrain")
+PRODUCTS = ("results.json", "policy.pt2", "segmenter.pt2")
+OTHER_FILES = (
+    *("config.json", "checkpoint.pt", "replay", "timing.json", "image_set.pt"),
+    *("drqv2_expert.pt2", "segnet_pretrain.pt2", "panel.png", "examples.png", "*.mp4"),
+)
+UNKNOWN = "unknown"  # the code of a run that began before code was recorded
+
+
+def first_match(plain: Path, suits: Callable[[Settings], bool]) -> Path:
+    """Among `plain`, `plain_2` and so on: the folder whose run suits, or else the first that holds no run."""
+    for folder in [plain, *sorted(plain.parent.glob(f"{plain.name}_[0-9]*"))]:
+        if (config := stored_config(folder)) and suits(config):
+            return folder
+    numbered = (plain.with_name(f"{plain.name}_{number}") for number in itertools.count(2))
+    return next(folder for folder in itertools.chain([plain], numbered) if not stored_config(folder))
+
+
+def refuse_to_overwrite(folder: Path) -> None:
+    """A run writes only where no file of the same name is somebody else's, or could not be made again."""
+    if (folder / "checkpoint.pt").exists() and (folder / "config.json").exists():
+        return  # it is resumed or refused, and nothing is written before its settings are compared
+    names = PRODUCTS if stored_config(folder) else (*PRODUCTS, *OTHER_FILES)
+    if found := sorted(file.name for name in names for file in folder.glob(name)):
+        score = " To score that policy, use `fovea evaluate`." if "policy.pt2" in found else ""
+        cause = f"{folder} holds {', '.join(found[:3])}, which a new run would replace, and no run to resume"
+        raise UserError(f"{cause}. Choose another --run-dir.{score}")
+
+
+class Folder:
+    """Holds a run's folder for this process. The scripts' `Run` adds the checkpoint and the curves.
+
+    `inputs` are the labels of what the run learns from besides its flags, and `origin` has fingerprints of their
+    content. Both are part of its identity.
+    """
+
+    def __init__(self, args: Any, script: Script, inputs: Settings, origin: Settings) -> None:
+        self.args = args
+        self.script = script
+        self.step = 0
+        self.updates = 0
+        self.seconds = 0.0
+        self.inputs = {"algo": script.name, **inputs}
+        self.code = origins.code_fingerprint(script.path)
+        self.config = {"format": files.FORMAT, "presets": script.presets_hash, **self.inputs, **asdict(args)}
+        self.config["origin"] = self.origin = {"code": [], "device": args.device, **origin}
+        self.dir = Path(args.run_dir).expanduser() if args.run_dir else self._default_folder()
+        refuse_to_overwrite(self.dir)
+        self.lock = files.lock(self.dir)
+        self.results = files.read_json(self.dir / "results.json") if (self.dir / "results.json").exists() else {}
+
+    def _default_folder(self) -> Path:
+        digest = hashlib.sha1(json.dumps(self.script.settings(self.config), sort_keys=True).encode()).hexdigest()[:8]
+        name = file_name(f"{self.args.env}_{self.args.preset}_seed{self.args.seed}_{digest}")
+        plain = Path("runs", self.script.name, name)
+        folder = first_match(plain, self._continues)
+        if folder != plain and not folder.exists():
+            changed = ", ".join(self._changes(stored_config(plain))) or "code"
+            print(f"{plain} holds a run with another {changed}, so this one starts anew.")
+        return folder
+
+    def _continues(self, stored: Settings) -> bool:
+        """An upgrade changes our own scripts too, so only in a fork is other code known to be another method."""
+        same_code = stored.get("origin", {}).get("code", [])[-1:] in ([], [self.code])
+        return not self._changes(stored) and (same_code or self.script.name in OUR_SCRIPTS)
+
+    def _changes(self, stored: Settings) -> list[str]:
+        old = self.script.settings(stored)
+        new = self.script.settings(self.config)
+        changed = {name for name in old | new if old.get(name) != new.get(name)}
+        if stored.get("origin", self.origin).get("overlay") != self.origin.get("overlay"):
+            changed.add("overlay")
+        return sorted(changed)
+
+    def open(self, load: Callable[[], None], replay_bytes: int = 0) -> None:
+        """Calls `load` if there is a run to resume, and then records this attempt in config.json."""
+        try:
+            if (self.dir / "checkpoint.pt").exists():
+                self._resume(load)
+            else:
+                shutil.rmtree(self.dir / "replay", ignore_errors=True)  # of an attempt that left no checkpoint
+        except UserError:
+            self.lock.release()
+            raise
+        if self.step < self.args.total_steps and self.origin["code"][-1:] != [self.code]:
+            self.origin["code"].append(self.code)
+        self.record()
+        self.clock = Clock(self.dir / "timing.json", self.seconds)
+        args = self.args
+        print(f"{self.script.name} on {args.env}: preset {args.preset}, {args.device}", end="")
+        print(f", from step {self.step}, in {self.dir}")
+        update = f"at least {limits.least_memory(args) / 1e9:.1f} GB for the updates"
+        print(f"memory: {replay_bytes / 1e9:.1f} GB for the replay, {update}" if replay_bytes else f"memory: {update}")
+        if self.inputs.get("overlay"):
+            print(f"overlay pictures: {self.inputs['overlay']}")
+        self.warn_of_other_code()
+
+    def _resume(self, load: Callable[[], None]) -> None:
+        stored = files.read_json(self.dir / "config.json")
+        if changed := ", ".join(self._changes(stored)):
+            raise UserError(f"{self.dir} holds a run with another {changed}. Choose another --run-dir.")
+        try:
+            load()
+        except UserError:
+            raise
+        except (RuntimeError, KeyError, ValueError) as error:
+            if "memory" in str(error):
+                raise
+            cause = f"The checkpoint in {self.dir} does not fit the networks or the replay of {self.script.name}.py"
+            raise UserError(f"{cause} as it is now. Choose another --run-dir, or undo the edit.") from error
+        self.origin |= stored.get("origin", {"code": [UNKNOWN], "device": stored["device"]})
+        self.config["presets"] = stored.get("presets")
+        if self.step == self.args.total_steps:  # flags that are younger than a finished run had no part in it
+            self.config = {name: value for name, value in self.config.items() if name in stored or name == "origin"}
+
+    def warn_of_other_code(self) -> None:
+        if self.origin["code"] != [self.code]:
+            share = "in part" if self.code in self.origin["code"] else "wholly"
+            cause = f"this run was trained {share} by another version of {self.script.name}.py"
+            print(f"warning: {cause}. If you edited it, give a new --run-dir to train your edit.", file=sys.stderr)
+
+    def record(self, **origin: str | None) -> None:
+        """Writes config.json, with any further fingerprints."""
+        self.origin |= origin
+        files.write_json(self.dir / "config.json", self.config)
+
+    def counts(self) -> dict[str, int]:
+        return {"frames": self.step * getattr(self.args, "action_repeat", 0), "updates": self.updates}
+
+    def summary(self) -> Settings:
+        names = {name: getattr(self.args, name) for name in ("env", "seed", "preset")}
+        progress = {"steps": self.step, **self.counts(), "seconds": round(self.seconds, 1)}
+        return {"format": files.FORMAT, **self.inputs, **names, **progress, "versions": origins.versions()}

@@ -1,0 +1,43 @@
+"""Keeps a run's scores in results.json, each with its origin, and prints them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import envs
+from envs import files, origins
+
+
+def add(results: dict[str, Any], mode: str, score: dict[str, Any]) -> None:
+    """A score that this one supersedes moves to "earlier". One that it only repeats keeps its own origin."""
+    old = results["eval"].get(mode)
+    if old and all(old.get(name, value) == value for name, value in score.items()):
+        return
+    if old:
+        results.setdefault("earlier", []).append({"mode": mode, **old})
+    renderer = envs.renderer_of(results["env"]) if results.get("renderer") else None  # an expert's run has none
+    results["eval"][mode] = {**score, "origin": {"versions": origins.versions(), "renderer": renderer}}
+
+
+def print_table(results: dict[str, Any]) -> None:
+    print(f"\n{'mode':<18}{'return':>8}{'sd':>7}{'success':>9}{'episodes':>10}  data")
+    for mode, score in results["eval"].items():
+        returns = score["returns"]
+        success = f"{np.mean(score['successes']):.2f}" if score["successes"] else "-"
+        print(f"{mode:<18}{np.mean(returns):8.1f}{np.std(returns):7.1f}{success:>9}{len(returns):10}  {score['data']}")
+
+
+def report(run: Any, evaluation: Callable[[str], dict[str, Any]], **notes: Any) -> None:
+    """Ends a script's run: scores each mode, storing it at once, and prints them all."""
+    shape = {"action_repeat": run.args.action_repeat, "frame_stack": getattr(run.args, "frame_stack", 1)}
+    results = {"eval": {}, **run.summary(), **shape, **notes, **run.results}  # what is stored is never restamped
+    for mode in run.args.eval_modes:
+        with run.clock.evaluating():
+            add(results, mode, evaluation(mode))
+        files.write_json(run.dir / "results.json", results)
+    run.clock.save(run.seconds)
+    print(run.clock)
+    print_table(results)
+    run.warn_of_other_code()
+    run.close()
