@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,57 +11,63 @@ import numpy as np
 
 from envs import generated
 from envs.errors import UserError
+from envs.fingerprints import are_official, fingerprint
+from envs.locations import data_root as data_root
+from envs.locations import expand, find_set, list_files, printable
 
 VIDEO_SUFFIXES = {".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv", ".mts", ".gif"}
 OFFICIAL_CLIPS = {"video_easy": 10, "video_hard": 100}
 MAX_FRAMES = 1001  # no episode shows more of a clip
+DOWNLOAD_DMCGB = "Run `python -m envs download dmcgb`."
 
 
-def data_root(must_exist: bool = True) -> Path:
-    """$FOVEA_DATA, or the user's cache folder."""
-    if not os.environ.get("FOVEA_DATA"):
-        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fovea"
-    root = Path(os.environ["FOVEA_DATA"]).expanduser()
-    if must_exist and not root.is_dir():
-        raise UserError(f"FOVEA_DATA={root} is not a folder. Correct it, or unset it to use the default.")
-    if (root / "video_hard").is_dir() or (root / "JPEGImages").is_dir():
-        raise UserError(f"FOVEA_DATA={root} is one data set. Set it to the folder above, which holds them all.")
-    return root
+def current_source(mode: str, video_dir: str | None = None) -> tuple[str, str | None]:
+    """The label and fingerprint of the data that a DMC-GB mode would use now. It needs no simulator and no GL."""
+    from envs.distracting import CLIP_COUNTS, sky_clips  # that module imports this one
 
-
-def list_files(folder: str | Path, suffixes: set[str], fix: str) -> list[str]:
-    """The visible files of these kinds anywhere under `folder`, in natural order (clip2 before clip10)."""
-    folder = Path(folder).expanduser()
-    if not folder.is_dir():
-        raise UserError(f"{folder} is not a folder. {fix}")
-    files, seen = [], set()
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        if (real := os.path.realpath(parent)) in seen:  # a link that leads back
-            folders.clear()
-            continue
-        seen.add(real)
-        folders[:] = sorted((name for name in folders if not name.startswith(".")), key=_natural)
-        wanted = (name for name in names if name[0] != "." and name[name.rfind(".") :].lower() in suffixes)
-        files += [parent + os.sep + name for name in sorted(wanted, key=_natural)]
-    if not files:
-        raise UserError(f"{folder} holds no {'/'.join(sorted(suffixes))} file. {fix}")
-    return files
-
-
-def _natural(name: str) -> tuple[str, str]:
-    return re.sub(r"\d+", lambda number: number[0].zfill(12), name), name
+    if mode.startswith("color"):
+        return _color_source(_color_file(mode))
+    if mode.startswith("video"):
+        clips = video_clips(mode, video_dir)
+    elif mode.startswith("distracting"):
+        clips = sky_clips(CLIP_COUNTS[float(mode.removeprefix("distracting_"))])
+    else:
+        return "simulator", None
+    return clips.label, clips.fingerprint
 
 
 @dataclass
 class ColorTable:
     entries: list[dict[str, np.ndarray]]
     label: str
+    fingerprint: str | None = None  # of the file's content; generated data has none
 
 
 def color_table(mode: str) -> ColorTable:
-    folder = data_root() / "dmcgb"
-    if not folder.exists():
+    file = _color_file(mode)
+    if file is None:
         return ColorTable(generated.color_table(0.1 if mode == "color_easy" else 0.2), "generated")
+    return ColorTable(_read_colors(file), *_color_source(file))
+
+
+def _color_file(mode: str) -> Path | None:
+    folder = find_set("dmcgb")
+    if folder is None:
+        return None
+    file = folder / f"{mode}.pt"
+    if not file.is_file():
+        raise UserError(f"{file} is missing or damaged. {DOWNLOAD_DMCGB}")
+    return file
+
+
+def _color_source(file: Path | None) -> tuple[str, str | None]:
+    if file is None:
+        return "generated", None
+    label = "official" if are_official(file.parent, [file]) else f"file {file.name}"
+    return label, fingerprint([file])
+
+
+def _read_colors(file: Path) -> list[dict[str, np.ndarray]]:
     import torch  # the tables are torch files; only their NumPy arrays are allowed in
 
     rebuild = np.empty(0).__reduce__()[0]
@@ -70,9 +75,9 @@ def color_table(mode: str) -> ColorTable:
     arrays.append(np.dtypes.Float64DType)
     try:
         with torch.serialization.safe_globals(arrays):
-            return ColorTable(torch.load(folder / f"{mode}.pt", weights_only=True), "official")
+            return torch.load(file, weights_only=True)
     except (OSError, EOFError, RuntimeError, IndexError, pickle.UnpicklingError) as error:
-        raise UserError(f"{folder / mode}.pt is missing or damaged. Run `python -m envs download dmcgb`.") from error
+        raise UserError(f"{file} is missing or damaged. {DOWNLOAD_DMCGB}") from error
 
 
 @dataclass
@@ -80,9 +85,17 @@ class Clips:
     names: list[str]
     frames: Callable[[int, int], list[np.ndarray]]  # (clip, size) -> its frames, each uint8 RGB (size, size, 3)
     label: str
+    fingerprint: str | None = None  # of the files' content; generated data has none
+    label_of: Callable[[list[str]], str] | None = None  # some of the names -> the label of those clips alone
 
     def __len__(self) -> int:
         return len(self.names)
+
+    def label_after(self, episodes: int) -> str:
+        """The label of the clips that so many episodes see. The first plays clip 1, and clip 0 comes last."""
+        if self.label_of is None or not 0 < episodes < len(self):
+            return self.label
+        return self.label_of(self.names[1 : episodes + 1])
 
 
 def generated_clips(count: int, first_seed: int) -> Clips:
@@ -94,23 +107,36 @@ def video_clips(mode: str, video_dir: str | None = None) -> Clips:
     """The clips of a video mode: the user's folder if one is given, else the benchmark's, else generated ones."""
     full = OFFICIAL_CLIPS[mode]
     if video_dir is not None:
-        folder, fix = Path(video_dir), "Give --video-dir a folder of videos that play."
-    elif (data_root() / "dmcgb").exists():
-        folder, fix = data_root() / "dmcgb" / mode, "Run `python -m envs download dmcgb`."
+        folder, fix = expand(video_dir), "Give --video-dir a folder of videos that play."
+    elif dmcgb := find_set("dmcgb"):
+        folder, fix = dmcgb / mode, DOWNLOAD_DMCGB
     else:
         return generated_clips(full, first_seed=full)
     files = list_files(folder, VIDEO_SUFFIXES, fix)
-    names = [Path(file).name for file in files]
-    for file in files:  # a damaged clip is found now, not after training
-        if not read_video(file, size=8, limit=1):
-            raise UserError(f"{file} cannot be played. Remove or replace it. {fix}")
-    if video_dir is not None or not set(names) <= {f"video{index}.mp4" for index in range(full)}:
-        label = f"folder {folder.resolve().name} ({len(files)} clips)"
-    else:
-        label = "official" if len(files) == full else f"official subset ({len(files)} of {full} clips)"
-        if names[0] != "video0.mp4":
-            label = f"{label[:-1]}, from {Path(names[0]).stem})"
-    return Clips(names, lambda index, size: read_video(files[index], size), label)
+    names = [printable(Path(file).name) for file in files]
+    official = video_dir is None and are_official(folder.parent, files)
+    if not official:
+        for file in files:  # a damaged clip is found now, not after training
+            if not read_video(file, size=8, limit=1):
+                raise UserError(f"{printable(file)} cannot be played. Remove or replace it. {fix}")
+
+    def label_of(seen: list[str]) -> str:
+        if official:
+            return _official_label(seen, full)
+        count = len(seen) if seen == names else f"{len(seen)} of {len(names)}"
+        return f"folder {printable(folder.resolve().name)} ({count} clips)"
+
+    def frames(index: int, size: int) -> list[np.ndarray]:
+        return read_video(files[index], size)
+
+    return Clips(names, frames, label_of(names), fingerprint(files), label_of)
+
+
+def _official_label(names: list[str], full: int) -> str:
+    if len(names) == full:
+        return "official"
+    start = "" if names[0] == "video0.mp4" else f", from {Path(names[0]).stem}"
+    return f"official subset ({len(names)} of {full} clips{start})"
 
 
 def read_video(path: str, size: int, limit: int = MAX_FRAMES) -> list[np.ndarray]:

@@ -7,9 +7,11 @@ import cv2
 import gymnasium as gym
 import numpy as np
 
-from envs.data import Clips, data_root, generated_clips, list_files
+from envs.data import Clips, generated_clips
 from envs.dmc import SuiteEnv
 from envs.errors import UserError
+from envs.fingerprints import fingerprint
+from envs.locations import find_set, list_files
 from envs.overlays import read_picture
 
 CLIP_COUNTS = {0.025: 2, 0.05: 2, 0.1: 4, 0.15: 6, 0.2: 8, 0.3: 60, 0.4: 60, 0.5: 60}
@@ -26,17 +28,22 @@ DAVIS_TRAINING_SPLIT = """
 
 def sky_clips(count: int) -> Clips:
     """The first `count` clips of DAVIS 2017's training split, or generated ones if DAVIS is absent."""
-    if not (data_root() / "DAVIS").exists():
+    folder = find_set("DAVIS")
+    if folder is None:
         return generated_clips(count, first_seed=1000)
-    names, fix = DAVIS_TRAINING_SPLIT[:count], "Run `python -m envs download davis`."
-    files = [list_files(data_root() / "DAVIS/JPEGImages/480p" / name, {".jpg"}, fix) for name in names]
+    names = DAVIS_TRAINING_SPLIT[:count]
+    fix = f"Move {folder} away, and run `python -m envs download davis`."
+    files = [list_files(folder / "JPEGImages/480p" / name, {".jpg"}, fix) for name in names]
 
     def read(file: str, size: int) -> np.ndarray:
         if (image := read_picture(file)) is None:
-            raise UserError(f"{file} is damaged. Delete the DAVIS folder. {fix}")
+            raise UserError(f"{file} is damaged. {fix}")
         return cv2.resize(image, (size, size))
 
-    return Clips(names, lambda index, size: [read(file, size) for file in files[index]], "official")
+    def frames(index: int, size: int) -> list[np.ndarray]:
+        return [read(file, size) for file in files[index]]
+
+    return Clips(names, frames, "official", fingerprint([file for clip in files for file in clip]))
 
 
 class Distractions(gym.Wrapper):
@@ -50,6 +57,7 @@ class Distractions(gym.Wrapper):
         self.base, self.intensity = cast(SuiteEnv, env.unwrapped), intensity
         self.clips = sky_clips(CLIP_COUNTS[intensity])
         self.data = self.clips.label
+        self.fingerprint = self.clips.fingerprint
         self._load_clip = functools.lru_cache(1)(self.clips.frames)
         model = self.base.physics.named.model
         self._sky_size = model.tex_height["skybox"] = model.tex_width["skybox"]  # one picture on all six faces

@@ -4,6 +4,8 @@ Overlay pictures (training) are heaps of opaque shapes; clips (testing) are warp
 a score on generated clips still measures a change of scene.
 """
 
+import sys
+
 import cv2
 import numpy as np
 
@@ -55,3 +57,14 @@ def picture(rng: np.random.Generator, size: int) -> np.ndarray:
     light = cv2.resize(rng.normal(1, 0.2, (4, 4)).astype(np.float32), (size, size), interpolation=cv2.INTER_CUBIC)
     grain = rng.standard_normal((size, size), np.float32) * rng.uniform(0, 0.06)
     return (canvas * (light + grain)[..., None]).clip(0, 255).astype(np.uint8)
+
+
+def pool(seed: int, index: int, count: int, size: int) -> np.ndarray:
+    """uint8 (count, 3, size, size): a seed's pool of pictures number `index`."""
+    rng = np.random.default_rng([seed, index])
+    pictures = np.stack([picture(rng, size) for _ in range(count)])
+    return np.ascontiguousarray(pictures.transpose(0, 3, 1, 2))
+
+
+if __name__ == "__main__":  # an overlay worker, which starts quickly because this file imports nothing of fovea
+    sys.stdout.buffer.write(pool(*map(int, sys.argv[1:])).tobytes())

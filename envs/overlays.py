@@ -1,6 +1,10 @@
 """Pictures for the overlay augmentation: Places365, a user's folder, or generated ones."""
 
 import os
+import re
+import subprocess
+import sys
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
@@ -8,54 +12,67 @@ import cv2
 import numpy as np
 
 from envs import generated
-from envs.data import data_root, list_files
 from envs.errors import UserError
+from envs.fingerprints import fingerprint
+from envs.locations import data_root, expand, find_set, list_files
 
 PICTURE_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff"}
+DAVIS_FRAMES = re.compile(r"JPEGImages.(480p|1080p|Full-Resolution)")  # in any copy of DAVIS
 
 
 class Overlays:
     """An endless series of pools of pictures. Pool k depends only on the source, the seed and k.
 
     Asking for one pool starts the next in the background, so training does not wait on decoding, and a resumed run
-    sees the pictures that an unbroken one would.
+    sees the pictures that an unbroken one would. With `workers`, that many pools are prepared at once, and generated
+    ones in other processes, because drawing them holds the interpreter lock that a GPU's training loop needs.
     """
 
-    def __init__(self, folder: str | None, size: int, seed: int, pool_size: int = 512) -> None:
+    def __init__(self, folder: str | None, size: int, seed: int, pool_size: int = 512, workers: int = 0) -> None:
         self.size, self.seed, self.pool_size = size, seed, pool_size
+        self.workers = workers
         self.files: list[str] = []
-        self.label = "generated"
+        self.label = "generated"  # runs' folder names hash this text
         self.skipped: set[str] = set()  # files that were drawn and could not be decoded
-        places = data_root() / "places365"
         if folder is not None:
             self.files = list_files(folder, PICTURE_SUFFIXES, "Give --overlay-dir a folder of pictures.")
             self.label = f"folder {Path(folder).resolve().name} ({len(self.files)} pictures)"
-            davis = (data_root() / "DAVIS").resolve()
-            if any(Path(path).resolve().is_relative_to(davis) for path in {os.path.dirname(f) for f in self.files}):
-                raise UserError(f"{folder} includes DAVIS, the distracting modes' test data. Choose other pictures.")
-        elif places.exists():
-            self.files = list_files(places, PICTURE_SUFFIXES, "Run `python -m envs download places365`.")
+        elif places := find_set("places365"):
+            self.files = list_files(places, PICTURE_SUFFIXES, "Remove it and run `python -m envs download places365`.")
             self.label = f"Places365 ({len(self.files)} pictures)"
-        self._worker = ThreadPoolExecutor(1)
+        self._davis = os.path.realpath(data_root() / "DAVIS") + os.sep
+        self._refuse_test_data({os.path.dirname(file) for file in self.files})
+        self.fingerprint = fingerprint(self.files) if self.files else None
+        self._ahead = max(1, workers)
+        self._threads = ThreadPoolExecutor(self._ahead)
         self._pools: dict[int, Future[np.ndarray]] = {}
         self.pool(0)  # a folder with nothing readable is refused now
 
     def pool(self, index: int) -> np.ndarray:
         """uint8 RGB (pool_size, 3, size, size)."""
-        self._pools = {k: self._pools.get(k) or self._worker.submit(self._make_pool, k) for k in (index, index + 1)}
+        wanted = range(index, index + 1 + self._ahead)
+        for stale in self._pools.keys() - wanted:  # a resumed run jumps ahead
+            self._pools[stale].cancel()
+        self._pools = {k: self._pools.get(k) or self._threads.submit(self._make_pool, k) for k in wanted}
         return self._pools[index].result()
 
     def _make_pool(self, index: int) -> np.ndarray:
-        rng = np.random.default_rng([self.seed, index])
         if self.files:
-            pictures = self._draw_from_files(rng)
-        else:
-            pictures = [generated.picture(rng, self.size) for _ in range(self.pool_size)]
-        return np.ascontiguousarray(np.stack(pictures).transpose(0, 3, 1, 2))
+            pictures = self._draw_from_files(np.random.default_rng([self.seed, index]))
+            return np.ascontiguousarray(np.stack(pictures).transpose(0, 3, 1, 2))
+        generate = _generate_in_process if self.workers > 0 else generated.pool
+        return generate(self.seed, index, self.pool_size, self.size)
+
+    def _refuse_test_data(self, paths: Iterable[str]) -> None:
+        for path in paths:
+            real = os.path.realpath(path) + os.sep
+            if real.startswith(self._davis) or DAVIS_FRAMES.search(real):
+                raise UserError(f"{path} is part of DAVIS, the distracting modes' test data. Choose other pictures.")
 
     def _draw_from_files(self, rng: np.random.Generator) -> list[np.ndarray]:
         drawn = rng.choice(len(self.files), min(self.pool_size, len(self.files)), replace=False)
         files = [self.files[index] for index in drawn]
+        self._refuse_test_data(files)  # a single file may be a link
         with ThreadPoolExecutor(4) as decoders:
             decoded = list(decoders.map(read_picture, files, [3 * self.size] * len(files)))
         self.skipped |= {file for file, picture in zip(files, decoded, strict=True) if picture is None}
@@ -65,10 +82,24 @@ class Overlays:
         return [_random_crop(pictures[index % len(pictures)], self.size, rng) for index in range(self.pool_size)]
 
 
+def _generate_in_process(seed: int, index: int, count: int, size: int) -> np.ndarray:
+    """`generated.pool` in a process that ends with its one pool, so that a killed run leaves nothing running.
+
+    Unlike multiprocessing, this neither forks a GL context nor imports the caller's script again.
+    """
+    command = [sys.executable, "-P", generated.__file__, *map(str, (seed, index, count, size))]
+    done = subprocess.run(command, capture_output=True, env=os.environ | {"OPENBLAS_NUM_THREADS": "1"})
+    if done.returncode < 0:  # Ctrl-C and schedulers signal every process, and the run has yet to save its checkpoint
+        return generated.pool(seed, index, count, size)
+    if done.returncode > 0:
+        raise RuntimeError(f"An overlay worker failed:\n{done.stderr.decode(errors='replace')}")
+    return np.frombuffer(done.stdout, np.uint8).reshape(count, 3, size, size).copy()
+
+
 def read_picture(path: str, longest: int | None = None) -> np.ndarray | None:
     """Any picture as uint8 RGB (H, W, 3), shrunk if a side exceeds `longest`. None if it cannot be decoded."""
     try:
-        raw = np.fromfile(path, np.uint8)
+        raw = np.fromfile(expand(path), np.uint8)
         big_jpeg = longest is not None and raw.size > 500_000 and raw[:2].tobytes() == b"\xff\xd8"
         image = cv2.imdecode(raw, cv2.IMREAD_REDUCED_COLOR_4 if big_jpeg else cv2.IMREAD_COLOR)
     except (OSError, cv2.error):

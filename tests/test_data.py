@@ -101,7 +101,8 @@ def test_a_wrong_data_root_is_an_error(data, monkeypatch):
             video_clips("video_hard")
 
 
-def test_a_subset_says_how_large_it_is(data):
+def test_a_subset_says_how_large_it_is(data, monkeypatch):
+    monkeypatch.setattr("envs.data.are_official", lambda folder, files: True)  # these clips stand in for the real ones
     for count, label in (3, "official subset (3 of 10 clips)"), (10, "official"):
         for index in range(count):
             write_video(data / "clip.avi", [flat((index, 0, 0))])
