@@ -1,4 +1,4 @@
-"""Tasks, visual modes and image sources: the only code that fovea's scripts share. It does not import torch."""
+"""Tasks, visual modes and image sources: all that fovea's scripts share. It imports no torch."""
 
 from typing import Any
 
@@ -6,15 +6,26 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import wrappers
 
-from envs import data, external
+from envs import checks, data, external
 from envs.distracting import Distractions
 from envs.dmcgb import RandomColors, VideoBackground
 from envs.errors import UserError
 from envs.gl import renderer
 from envs.overlays import Overlays
+from envs.simulated import MujocoScene, camera_index
 from envs.tasks import Task, find_task
 
-__all__ = ["Overlays", "Task", "UserError", "data_label", "find_task", "make_env", "renderer", "renderer_of"]
+__all__ = [
+    "Overlays",
+    "Task",
+    "UserError",
+    "data_fingerprint",
+    "data_label",
+    "find_task",
+    "make_env",
+    "renderer",
+    "renderer_of",
+]
 
 gym.register("fovea/Suite-v0", "envs.dmc:SuiteEnv", disable_env_checker=True)
 for _name, _entry_point in {
@@ -38,21 +49,34 @@ def make_env(
     *,
     fast_render: bool = False,
     video_dir: str | None = None,
+    image_size: int | None = None,
+    camera: str | int | None = None,
 ) -> gym.Env:
     """A task in a visual mode.
 
-    Observations are {"state": float32 (S,), "pixels": uint8 (3 * frame_stack, H, W), oldest frame first}; without
-    `pixels` only the state, and no GL context is made. `fast_render` draws coarser shapes and shadows, for training
-    only. `video_dir` is a folder of clips that takes the place of the benchmark's in the video modes. By default DMC-GB
-    repeats an action twice and stacks three frames, and RMDB and DOGB do neither.
+    Observations are {"state": float32 (S,), "pixels": uint8 (3 * frame_stack, H, W), oldest frame
+    first}. Without `pixels` there is only the state, and no GL context is made. `fast_render` draws
+    coarser shapes and shadows, for training only. `video_dir` is a folder of clips that takes the
+    place of the benchmark's in the video modes. `camera` is a name or an index. Whatever is left
+    as None is the task's own: see `Task`.
     """
     found = find_task(task)
     mode = found.mode(mode)
     action_repeat = found.action_repeat if action_repeat is None else action_repeat
     frame_stack = found.frame_stack if frame_stack is None else frame_stack
+    size = found.image_size if image_size is None else image_size
+    camera = found.camera if camera is None else camera
     if min(action_repeat, frame_stack) < 1 or not 0 <= seed < 2**32:
-        raise UserError("action_repeat and frame_stack must be at least 1, and seed between 0 and 2**32 - 1.")
-    env, dmcgb = _simulator(found, mode, pixels, fast_render), pixels and found.benchmark == "DMC-GB"
+        counts = "action_repeat and frame_stack must be at least 1"
+        raise UserError(f"{counts}, and seed between 0 and 2**32 - 1.")
+    if size not in range(8, 4097):
+        raise UserError(f"The image size is {size!r}. Give a whole number from 8 to 4096.")
+
+    env = _simulator(found, mode, pixels, fast_render, int(size), camera)
+    if not pixels:
+        return _SeedFirstReset(_state_only(wrappers.RepeatAction(env, action_repeat)), seed)
+    env = checks.NeverBlank(env, found.name)
+    dmcgb = found.benchmark == "DMC-GB"
     try:
         if dmcgb and mode.startswith("distracting"):
             env = Distractions(env, float(mode.removeprefix("distracting_")))
@@ -60,8 +84,9 @@ def make_env(
         if dmcgb and mode.startswith("color"):
             env = RandomColors(env, data.color_table(mode))
         if dmcgb and mode.startswith("video"):
-            env = VideoBackground(env, data.video_clips(mode, video_dir), floor=mode == "video_hard")
-        env = _stack_pixels(env, frame_stack) if pixels else _state_only(env)
+            clips = data.video_clips(mode, video_dir)
+            env = VideoBackground(env, clips, floor=mode == "video_hard")
+        env = _stack_pixels(env, frame_stack)
     except UserError:
         env.close()
         raise
@@ -69,27 +94,54 @@ def make_env(
 
 
 def renderer_of(task: str) -> str:
-    """What draws a task's frames. For a MuJoCo task, this finds a GL back end or says what to install."""
+    """What draws a task's frames. For MuJoCo, this finds a GL back end or says what to install."""
     found = find_task(task)
     if found.benchmark == "gymnasium":
         return "the environment's own"
     return "Isaac Sim" if found.name == "dogb_drawer_isaac" else renderer()
 
 
-def _simulator(task: Task, mode: str, pixels: bool, fast_render: bool) -> gym.Env:
+def data_label(env: gym.Env, episodes: int | None = None) -> str:
+    """What a mode's data is: the official set, a subset, a user's folder, or generated.
+
+    Given `episodes`, the label is of the part that so many episodes see after a seeded reset.
+    """
+    mode = _mode_wrapper(env)
+    if mode is None:
+        return "simulator"
+    return mode.data if episodes is None else mode.label_after(episodes)
+
+
+def data_fingerprint(env: gym.Env) -> str | None:
+    """A hash of a mode's colours or clips, or None where the simulator draws everything."""
+    mode = _mode_wrapper(env)
+    return None if mode is None else mode.fingerprint
+
+
+def _mode_wrapper(env: gym.Env) -> Any:
+    """Found by its class, since a user's environment may have attributes of any name."""
+    while isinstance(env, gym.Wrapper):
+        if isinstance(env, RandomColors | VideoBackground | Distractions):
+            return env
+        env = env.env
+    return None
+
+
+def _simulator(task: Task, mode: str, pixels: bool, fast_render: bool, size: int, camera: str | int | None) -> gym.Env:
     if pixels:
         renderer_of(task.name)
     if task.benchmark == "gymnasium":
-        return external.make(task.name, mode, pixels, task.image_size)
-    drawing: dict[str, Any] = {"render_mode": "rgb_array" if pixels else None, "size": task.image_size}
+        return external.make(task.name, mode, pixels, size, camera)
+    drawing: dict[str, Any] = {"render_mode": "rgb_array" if pixels else None, "size": size}
     if task.benchmark == "DMC-GB":
-        return gym.make("fovea/Suite-v0", task=task.name, fast_render=fast_render, **drawing)
-    return gym.make(f"fovea/{task.name}-v0", mode=mode, **drawing)
-
-
-def data_label(env: gym.Env) -> str:
-    """What an environment's test data is: the official set, a subset with its size, a user's folder, or generated."""
-    return env.get_wrapper_attr("data") if env.has_wrapper_attr("data") else "simulator"
+        env = gym.make("fovea/Suite-v0", task=task.name, fast_render=fast_render, **drawing)
+    else:
+        env = gym.make(f"fovea/{task.name}-v0", mode=mode, **drawing)
+    if camera is not None and isinstance(env.unwrapped, MujocoScene):
+        env.unwrapped.choose_camera(camera)
+    elif camera is not None:
+        camera_index(camera, [""])  # Isaac Sim's scene has one.
+    return env
 
 
 def _state_only(env: gym.Env) -> gym.Env:

@@ -43,7 +43,15 @@ class RandomColors(gym.Wrapper):
 
     def __init__(self, env: gym.Env, table: ColorTable) -> None:
         super().__init__(env)
-        self.table, self.data = table, table.label
+        self.table = table
+        self.data = table.label
+
+    def label_after(self, episodes: int) -> str:
+        return self.table.label_after(episodes)
+
+    @property
+    def fingerprint(self) -> str:
+        return self.table.fingerprint
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
         start = self.env.reset(seed=seed, options=options)
@@ -71,6 +79,13 @@ class VideoBackground(gym.Wrapper):
         self.clip, self.frame = (self.clip + 1 if seed is None else 1) % len(self.clips), 0
         obs, info = self.env.reset(seed=seed, options=options)
         return obs, {**info, "clip": self.clips.names[self.clip]}
+
+    def label_after(self, episodes: int) -> str:
+        return self.clips.label_after(episodes)
+
+    @property
+    def fingerprint(self) -> str:
+        return self.clips.fingerprint
 
     def step(self, action: np.ndarray) -> tuple[Any, Any, bool, bool, dict]:
         self.frame += 1

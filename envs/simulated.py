@@ -1,30 +1,47 @@
-"""What the MuJoCo tasks share: drawing, segmenting and repainting a scene in the environment's own GL context."""
+"""What the MuJoCo tasks share: drawing, segmenting and repainting a scene in its own GL context."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
+from envs.checks import checked
 from envs.errors import UserError
 
+__all__ = ["MujocoScene", "camera_index", "checked"]
 
-def checked(action: np.ndarray) -> np.ndarray:
-    """An action, clipped to [-1, 1]."""
-    if not np.isfinite(action).all():
-        raise UserError("The action is not finite: the policy has diverged. Try a lower learning rate.")
-    return np.clip(action, -1, 1)
+
+def camera_index(camera: str | int, names: Sequence[str]) -> int:
+    """Which of these cameras a name or an index means."""
+    wanted = str(camera).strip()
+    if wanted.isdecimal() and int(wanted) < len(names):
+        return int(wanted)
+    if wanted and wanted in names:
+        return names.index(wanted)
+    if not names:
+        raise UserError(f"Unknown camera {wanted!r}. This task has one view: leave out --camera.")
+    listed = [f"{index} ({name})" if name else str(index) for index, name in enumerate(names)]
+    raise UserError(f"Unknown camera {wanted!r}. This task has: {', '.join(listed)}.")
 
 
 class MujocoScene(gym.Env):
     metadata = {"render_modes": ["rgb_array"], "render_fps": 25}  # noqa: RUF012
     physics: Any  # dm_control's
     size: int
-    _camera: Any = None  # kept: making one, as `physics.render` does each time, takes as long as a fast frame
+    camera_id = 0
+    _camera: Any = None  # kept, since making one takes as long as a fast frame
+
+    def choose_camera(self, camera: str | int) -> None:
+        model = self.physics.model.ptr
+        names = [model.camera(index).name for index in range(model.ncam)]
+        self.camera_id = camera_index(camera, names)
+        self._camera = None
 
     def render(self) -> Any:
         from dm_control.mujoco import Camera
 
-        self._camera = self._camera or Camera(self.physics, self.size, self.size, camera_id=0)
+        self._camera = self._camera or Camera(self.physics, self.size, self.size, self.camera_id)
         return self._camera.render().copy()
 
     def bodies_seen(self) -> np.ndarray:
@@ -32,7 +49,7 @@ class MujocoScene(gym.Env):
         import mujoco
 
         model = self.physics.model
-        ids, kinds = np.moveaxis(self.physics.render(self.size, self.size, camera_id=0, segmentation=True), 2, 0)
+        ids, kinds = np.moveaxis(self.physics.render(self.size, self.size, self.camera_id, segmentation=True), 2, 0)
         seen = np.zeros(ids.shape, int)
         for kind, bodies in (
             (mujoco.mjtObj.mjOBJ_GEOM, model.geom_bodyid),

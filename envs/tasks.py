@@ -1,7 +1,10 @@
 """Which tasks and modes exist, and what users may call them."""
 
 import importlib.util
+import re
 from dataclasses import dataclass
+
+import gymnasium as gym
 
 from envs import external
 from envs.errors import UserError, nearest
@@ -15,6 +18,9 @@ MODES = {
     "DOGB": ("train", "backgrounds", "scenarios"),
 }
 
+# The suite's domains and tasks whose camera 0 does not show the robot well.
+CAMERAS = {"quadruped": "2", "lqr": "1"}
+
 
 @dataclass(frozen=True)
 class Task:
@@ -24,6 +30,7 @@ class Task:
     action_repeat: int = 2  # what `make_env` uses unless told otherwise
     frame_stack: int = 3
     modes: tuple[str, ...] = ()  # of a task that belongs to no benchmark
+    camera: str | None = None  # the default camera, where it is not camera 0
 
     def all_modes(self) -> tuple[str, ...]:
         return self.modes or MODES[self.benchmark]
@@ -60,14 +67,34 @@ def suite_tasks() -> dict[str, tuple[str, str]]:
 
 
 def find_task(name: str) -> Task:
-    """The task that `name` means, whatever its case and dashes. `module:Id-v0` is a gymnasium environment."""
+    """The task that `name` means, whatever its case and dashes.
+
+    `module:Id-v0` is a gymnasium environment, and so is an id that is registered already.
+    """
+    registered = {_plain(env_id): env_id for env_id in gym.registry}
+    if name in gym.registry:
+        name = f"gymnasium:{name}"
+    elif _plain(name) in registered:
+        name = f"gymnasium:{registered[_plain(name)]}"
     if ":" in name:
         return Task(name, "gymnasium", 84, 1, 3, external.modes(name))
-    known = [*suite_tasks(), *MANIPULATION]
+
+    suite = suite_tasks()
+    known = [*suite, *MANIPULATION]
     plain = {"cup_catch": "ball_in_cup_catch"}.get(_plain(name), _plain(name))
     if plain not in known:
-        raise UserError(f"Unknown task {name!r}. Did you mean {nearest(plain, known)}? See `python -m envs list`.")
+        ids = [key for key in reversed(registered) if "/" not in key]
+        guess = nearest(plain, [*known, *ids])
+        fix = "See `python -m envs list`."
+        if re.search(r"_v\d+$", plain):
+            fix = f"If a module registers it, give module:{name}."
+        guess = registered.get(guess, guess)
+        raise UserError(f"Unknown task {name!r}. Did you mean {guess}? {fix}")
     if plain == "dogb_drawer_isaac" and importlib.util.find_spec("isaacsim") is None:
-        needs = 'needs Isaac Sim 6, Python 3.12 and an RTX GPU: `pip install -e ".[isaac]"` in the checkout'
-        raise UserError(f"{plain} {needs}. Or use dogb_drawer, the same task in MuJoCo.")
-    return MANIPULATION.get(plain) or Task(plain, "DMC-GB")
+        needs = "needs Isaac Sim 6, Python 3.12 and an RTX GPU"
+        fix = '`pip install -e ".[isaac]"` in the checkout'
+        raise UserError(f"{plain} {needs}: {fix}. Or use dogb_drawer, the same task in MuJoCo.")
+    if plain in MANIPULATION:
+        return MANIPULATION[plain]
+    domain, _ = suite[plain]
+    return Task(plain, "DMC-GB", camera=CAMERAS.get(plain, CAMERAS.get(domain)))
