@@ -1,12 +1,10 @@
 """Colour tables and clips from disk, or generated stand-ins where a set is absent, each with its label."""
 
-import os
 import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-import cv2
 import numpy as np
 
 from envs import generated
@@ -14,10 +12,11 @@ from envs.errors import UserError
 from envs.fingerprints import are_official, fingerprint
 from envs.locations import data_root as data_root
 from envs.locations import expand, find_set, list_files, printable
+from envs.videos import MAX_FRAMES as MAX_FRAMES
+from envs.videos import plays, read_once, read_video
 
 VIDEO_SUFFIXES = {".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv", ".mts", ".gif"}
 OFFICIAL_CLIPS = {"video_easy": 10, "video_hard": 100}
-MAX_FRAMES = 1001  # no episode shows more of a clip
 DOWNLOAD_DMCGB = "Run `python -m envs download dmcgb`."
 
 
@@ -117,7 +116,7 @@ def video_clips(mode: str, video_dir: str | None = None) -> Clips:
     official = video_dir is None and are_official(folder.parent, files)
     if not official:
         for file in files:  # a damaged clip is found now, not after training
-            if not read_video(file, size=8, limit=1):
+            if not plays(file):
                 raise UserError(f"{printable(file)} cannot be played. Remove or replace it. {fix}")
 
     def label_of(seen: list[str]) -> str:
@@ -127,7 +126,8 @@ def video_clips(mode: str, video_dir: str | None = None) -> Clips:
         return f"folder {printable(folder.resolve().name)} ({count} clips)"
 
     def frames(index: int, size: int) -> list[np.ndarray]:
-        return read_video(files[index], size)
+        read = read_video if official else read_once  # the benchmark's clips are small and quick to decode
+        return read(files[index], size)
 
     return Clips(names, frames, label_of(names), fingerprint(files), label_of)
 
@@ -137,14 +137,3 @@ def _official_label(names: list[str], full: int) -> str:
         return "official"
     start = "" if names[0] == "video0.mp4" else f", from {Path(names[0]).stem}"
     return f"official subset ({len(names)} of {full} clips{start})"
-
-
-def read_video(path: str, size: int, limit: int = MAX_FRAMES) -> list[np.ndarray]:
-    """A video's first frames, resized as DMC-GB does it: bilinear, no antialiasing, truncated to uint8."""
-    os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")  # a damaged file gets our message, not the decoder's
-    capture, frames = cv2.VideoCapture(path, cv2.CAP_FFMPEG), list[np.ndarray]()
-    while len(frames) < limit and (frame := capture.read()[1]) is not None:
-        small = cv2.resize(frame.astype(np.float32), (size, size), interpolation=cv2.INTER_LINEAR)
-        frames.append(np.ascontiguousarray(small[..., ::-1], dtype=np.uint8))
-    capture.release()
-    return frames

@@ -4,8 +4,8 @@ All work happens in a hidden staging folder, which a later attempt continues fro
 name only when it is whole.
 """
 
-import hashlib
 import http.client
+import os
 import shutil
 import tarfile
 import time
@@ -19,11 +19,11 @@ from pathlib import Path
 from filelock import FileLock
 from tqdm import tqdm
 
-from envs.data import data_root
 from envs.errors import UserError
+from envs.fingerprints import HASHES, git_hash, read_hashes
+from envs.locations import data_root, expand, find_copies, find_set
 
 DMCGB = "nicklashansen/dmcontrol-generalization-benchmark"
-HASHES = Path(__file__).with_name("dmcgb_hashes.tsv")
 RETRY_SECONDS = (1, 3, 10, 30)
 
 
@@ -57,42 +57,65 @@ SOURCES = {
 
 
 def download(name: str, url: str | None = None) -> Path:
-    """Downloads a data set, from a mirror if `url` is given, and returns its folder."""
-    source, root = SOURCES[name], data_root(must_exist=False)
-    target, staging = root / source.folder, root / f".{name}.partial"
+    """Downloads a data set and returns its folder. `url` is a mirror, or the path of a copy on this machine."""
+    source = SOURCES[name]
+    root = data_root(must_exist=False)
+    url = _as_url(url or source.url)
     print(f"{name} is not part of fovea and has its own terms. Read them before you use it: {source.terms}")
     root.mkdir(parents=True, exist_ok=True)
+    staging = root / f".{name}.partial"
     with FileLock(root / f".{name}.lock"):
+        target = _target(source.folder, root)
         staging.mkdir(exist_ok=True)
         if name == "dmcgb":
-            _download_files(url or source.url, staging, target)
+            _download_files(url, staging, target)
         elif not (target.is_dir() and any(target.iterdir())):
-            fetch(url or source.url, staging / "archive", progress=True)
+            if target.is_symlink() or target.is_file():  # the unpacked folder could not take its place
+                raise UserError(f"{target} is in the way. Remove it. To download to another disk, set FOVEA_DATA.")
+            fetch(url, staging / "archive", progress=True)
             _unpack(staging / "archive", staging / "unpacked", source.top).replace(target)
         shutil.rmtree(staging)
     print(f"{name} is in {target}")
     return target
 
 
+def _as_url(url: str) -> str:
+    if "://" in url or url.startswith("file:"):
+        return url
+    if not expand(url).exists():
+        raise UserError(f"--url {url} is neither an address that starts with https:// nor a path that exists.")
+    return expand(url).absolute().as_uri()
+
+
+def _target(folder: str, root: Path) -> Path:
+    """Where a set is or will be. A copy under another name is the user's own, and is never written to."""
+    if os.path.lexists(root / folder):
+        return find_set(folder) or root / folder
+    copies = find_copies(folder, root)
+    if len(copies) == 1 and any(copies[0].iterdir()) and not (folder == "dmcgb" and _missing_files(copies[0])):
+        return copies[0]
+    return root / folder
+
+
+def _missing_files(folder: Path) -> dict[str, str]:
+    """The hashes of DMC-GB's files that are absent or damaged in `folder`, by path."""
+    return {path: digest for path, digest in read_hashes(HASHES).items() if git_hash(folder / path) != digest}
+
+
 def _download_files(url: str, staging: Path, target: Path) -> None:
     """DMC-GB's files, one by one. Those already in place are checked and kept."""
-    hashes = {path: digest for digest, path in map(str.split, HASHES.read_text().splitlines()[1:])}
-    wanted = [path for path in hashes if _git_hash(target / path) != hashes[path]]
+    wanted = _missing_files(target)
     for path in tqdm(wanted, "dmcgb", unit="file"):
         for _ in range(2):  # a second try, from scratch, if the first arrives damaged
             fetch(f"{url}/{path}", staging / path)
-            if _git_hash(staging / path) == hashes[path]:
+            if git_hash(staging / path) == wanted[path]:
                 break
             (staging / path).unlink()
         else:
             raise UserError(f"{url}/{path} does not match its known hash. Try again later, or give another --url.")
     for path in wanted:
         (target / path).parent.mkdir(parents=True, exist_ok=True)
-        (staging / path).replace(target / path)
-
-
-def _git_hash(path: Path) -> str | None:
-    return hashlib.sha1(b"blob %d\0" % path.stat().st_size + path.read_bytes()).hexdigest() if path.is_file() else None
+        shutil.move(staging / path, target / path)  # the target may be a link to another disk
 
 
 def fetch(url: str, path: Path, progress: bool = False) -> None:

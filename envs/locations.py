@@ -28,7 +28,7 @@ LAYOUTS = {
     ),
     "places365": Layout(
         names=r".*places[-_ ]?365.*|data_(256|large)(_standard)?",
-        signs=("train/abbey", "val/abbey"),
+        signs=("train/airfield", "val/airfield", "a/airfield"),
         inner=("places365_standard",),
     ),
     "DAVIS": Layout(
@@ -61,7 +61,19 @@ def data_root(must_exist: bool = True) -> Path:
         raise UserError(f"FOVEA_DATA={root} is not a folder. Correct it, or unset it to use the default.")
     if any(_holds(root, layout) for layout in LAYOUTS.values()) or (root / "JPEGImages").is_dir():
         raise UserError(f"FOVEA_DATA={root} is one data set. Set it to the folder above, which holds them all.")
+    if whole := _enclosing_set(root):
+        raise UserError(f"FOVEA_DATA={root} is part of a data set. Set it to {whole.parent}, which holds them all.")
     return root
+
+
+def _enclosing_set(folder: Path) -> Path | None:
+    """The data set that `folder` is a part of, as `video_hard` is of DMC-GB."""
+    folder = folder.absolute()
+    for layout in LAYOUTS.values():
+        for sign in map(Path, layout.signs):
+            if sign.parts[0] == folder.name and os.path.exists(folder.parent / sign):
+                return folder.parent
+    return None
 
 
 def refuse_broken_link(path: Path) -> None:
@@ -90,7 +102,7 @@ def find_set(name: str) -> Path | None:
     for entry in _entries(root):
         if _is_named(entry, layout):
             refuse_broken_link(entry)
-            if entry.is_dir():
+            if os.path.isdir(entry):
                 raise UserError(f"{entry} holds no {layout.signs[0]}. Link the data as {root / name}, or rename this.")
             if entry.suffix in ARCHIVE_SUFFIXES:
                 raise UserError(f"{entry} is still packed. Unpack it there, or move it away to use generated data.")
@@ -103,8 +115,8 @@ def find_copies(name: str, root: Path) -> list[Path]:
     for entry in (root, *_entries(root)):
         folder = _inside(entry, layout)
         # Places365 comes in many layouts, and any will do for overlays, so its name is enough.
-        if folder is None and name == "places365" and entry != root and _is_named(entry, layout) and entry.is_dir():
-            folder = entry
+        if folder is None and name == "places365" and entry != root and _is_named(entry, layout):
+            folder = entry if os.path.isdir(entry) else None
         if folder is not None:
             copies.setdefault(folder.resolve(), folder)
     return list(copies.values())

@@ -38,7 +38,8 @@ class Overlays:
             self.files = list_files(folder, PICTURE_SUFFIXES, "Give --overlay-dir a folder of pictures.")
             self.label = f"folder {Path(folder).resolve().name} ({len(self.files)} pictures)"
         elif places := find_set("places365"):
-            self.files = list_files(places, PICTURE_SUFFIXES, "Remove it and run `python -m envs download places365`.")
+            fix = f"Move {places} away, and run `python -m envs download places365`."
+            self.files = list_files(places, PICTURE_SUFFIXES, fix)
             self.label = f"Places365 ({len(self.files)} pictures)"
         self._davis = os.path.realpath(data_root() / "DAVIS") + os.sep
         self._refuse_test_data({os.path.dirname(file) for file in self.files})
