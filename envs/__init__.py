@@ -6,16 +6,21 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import wrappers
 
-from envs import checks, data, external
+from envs import checks, data, external, modes
 from envs.distracting import Distractions
 from envs.dmcgb import RandomColors, VideoBackground
 from envs.errors import UserError
 from envs.gl import renderer
+from envs.modes import data_fingerprint, data_label
 from envs.overlays import Overlays
 from envs.simulated import MujocoScene, camera_index
 from envs.tasks import Task, find_task
 
 __all__ = [
+    "Distractions",
+    "RandomColors",
+    "VideoBackground",
+    "data",
     "Overlays",
     "Task",
     "UserError",
@@ -76,17 +81,9 @@ def make_env(
     if not pixels:
         return _SeedFirstReset(_state_only(wrappers.RepeatAction(env, action_repeat)), seed)
     env = checks.NeverBlank(env, found.name)
-    dmcgb = found.benchmark == "DMC-GB"
     try:
-        if dmcgb and mode.startswith("distracting"):
-            env = Distractions(env, float(mode.removeprefix("distracting_")))
-        env = wrappers.RepeatAction(env, action_repeat)
-        if dmcgb and mode.startswith("color"):
-            env = RandomColors(env, data.color_table(mode))
-        if dmcgb and mode.startswith("video"):
-            clips = data.video_clips(mode, video_dir)
-            env = VideoBackground(env, clips, floor=mode == "video_hard")
-        env = _stack_pixels(env, frame_stack)
+        env = modes.apply(env, found, mode, action_repeat, video_dir)
+        env = _stack_pixels(env, frame_stack, int(size))
     except UserError:
         env.close()
         raise
@@ -97,41 +94,15 @@ def renderer_of(task: str) -> str:
     """What draws a task's frames. For MuJoCo, this finds a GL back end or says what to install."""
     found = find_task(task)
     if found.benchmark == "gymnasium":
-        return "the environment's own"
+        return renderer() if external.uses_mujoco(found.name) else "the environment's own"
     return "Isaac Sim" if found.name == "dogb_drawer_isaac" else renderer()
-
-
-def data_label(env: gym.Env, episodes: int | None = None) -> str:
-    """What a mode's data is: the official set, a subset, a user's folder, or generated.
-
-    Given `episodes`, the label is of the part that so many episodes see after a seeded reset.
-    """
-    mode = _mode_wrapper(env)
-    if mode is None:
-        return "simulator"
-    return mode.data if episodes is None else mode.label_after(episodes)
-
-
-def data_fingerprint(env: gym.Env) -> str | None:
-    """A hash of a mode's colours or clips, or None where the simulator draws everything."""
-    mode = _mode_wrapper(env)
-    return None if mode is None else mode.fingerprint
-
-
-def _mode_wrapper(env: gym.Env) -> Any:
-    """Found by its class, since a user's environment may have attributes of any name."""
-    while isinstance(env, gym.Wrapper):
-        if isinstance(env, RandomColors | VideoBackground | Distractions):
-            return env
-        env = env.env
-    return None
 
 
 def _simulator(task: Task, mode: str, pixels: bool, fast_render: bool, size: int, camera: str | int | None) -> gym.Env:
     if pixels:
         renderer_of(task.name)
     if task.benchmark == "gymnasium":
-        return external.make(task.name, mode, pixels, size, camera)
+        return external.make(task.name, mode, pixels, size, camera, fast_render)
     drawing: dict[str, Any] = {"render_mode": "rgb_array" if pixels else None, "size": size}
     if task.benchmark == "DMC-GB":
         env = gym.make("fovea/Suite-v0", task=task.name, fast_render=fast_render, **drawing)
@@ -149,18 +120,26 @@ def _state_only(env: gym.Env) -> gym.Env:
     return wrappers.TransformObservation(env, lambda state: {"state": state}, space)
 
 
-def _stack_pixels(env: gym.Env, frame_stack: int) -> gym.Env:
+def _stack_pixels(env: gym.Env, frame_stack: int, size: int) -> gym.Env:
+    """Draws nothing yet: a vector environment makes one of these and then forks."""
     state_space = env.observation_space
-    env = wrappers.AddRenderObservation(env, render_only=False)
-    height, width, _ = env.observation_space["pixels"].shape  # type: ignore[index]
-    shape = (3 * frame_stack, height, width)
+    shape = (3 * frame_stack, size, size)
+    env.reset()
+
+    def add_frame(state: np.ndarray) -> dict[str, Any]:
+        return {"pixels": env.render(), "state": state}
 
     def merge(stack: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         pixels = np.ascontiguousarray(stack["pixels"].transpose(0, 3, 1, 2)).reshape(shape)
         return {"pixels": pixels, "state": stack["state"][-1]}
 
-    space = gym.spaces.Dict(pixels=gym.spaces.Box(0, 255, shape, np.uint8), state=state_space)
-    return wrappers.TransformObservation(wrappers.FrameStackObservation(env, frame_stack), merge, space)
+    def space(*pixel_shape: int) -> gym.Space:
+        pixels = gym.spaces.Box(0, 255, pixel_shape, np.uint8)
+        return gym.spaces.Dict(pixels=pixels, state=state_space)
+
+    framed: gym.Env = wrappers.TransformObservation(env, add_frame, space(size, size, 3))
+    stacked = wrappers.FrameStackObservation(framed, frame_stack)
+    return wrappers.TransformObservation(stacked, merge, space(*shape))
 
 
 class _SeedFirstReset(gym.Wrapper, gym.utils.RecordConstructorArgs):

@@ -90,21 +90,23 @@ class Distractions(gym.Wrapper):
         self.base.physics.model.mat_rgba[:, :3] = self.colors
         self.base.paint("skybox", self.sky[self.sky_frame])
         data = self.base.physics.data
-        default = data.cam_xpos[0].copy(), data.cam_xmat[0].copy()
-        data.cam_xpos[0], data.cam_xmat[0] = self.camera.pose()
+        index = self.base.camera_id
+        default = data.cam_xpos[index].copy(), data.cam_xmat[index].copy()
+        data.cam_xpos[index], data.cam_xmat[index] = self.camera.pose()
         image = self.env.render()
-        data.cam_xpos[0], data.cam_xmat[0] = default
+        data.cam_xpos[index], data.cam_xmat[index] = default
         return image
 
 
 class DriftingCamera:
-    """Camera 0 on a bounded random walk in radius, azimuth, polar angle and roll, always aimed at the same point."""
+    """The camera on a bounded random walk in radius, azimuth, polar angle and roll, always aimed at the same point."""
 
     def __init__(self, env: SuiteEnv, intensity: float, rng: np.random.Generator) -> None:
         self.data, self.intensity, self.rng = env.physics.data, intensity, rng
-        self.tracking = env.physics.model.cam_mode[0] != 0
+        self.index = env.camera_id
+        self.tracking = env.physics.model.cam_mode[self.index] != 0
         self.overhead = env.domain == "reacher"
-        radius, azimuth, polar = _to_spherical(self.data.cam_xpos[0] - self._origin())
+        radius, azimuth, polar = _to_spherical(self.data.cam_xpos[self.index] - self._origin())
         self.max_angle, self.max_roll_rate = intensity * np.pi / 2, intensity * np.pi / 50
         self.low = np.array([radius * (1 - 0.5 * intensity), azimuth - self.max_angle, polar - self.max_angle])
         self.high = np.array([radius * (1 + 1.5 * intensity), azimuth + self.max_angle, polar + self.max_angle])
@@ -125,7 +127,7 @@ class DriftingCamera:
 
     def _aim_point(self) -> np.ndarray:
         """On the default camera's axis, as far away as the robot's centre of mass."""
-        default, backward = self.data.cam_xpos[0], self.data.cam_xmat[0].reshape(3, 3)[:, 2]
+        default, backward = self.data.cam_xpos[self.index], self.data.cam_xmat[self.index].reshape(3, 3)[:, 2]
         return default - backward * np.linalg.norm(default - self.data.subtree_com[1])
 
     def advance(self) -> None:

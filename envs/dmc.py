@@ -1,11 +1,11 @@
-"""A dm_control suite task as a gymnasium environment: one control step a call, states in, pictures on request."""
+"""A dm_control suite task as a gymnasium environment: one control step a call."""
 
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
-from envs.simulated import MujocoScene, checked
+from envs.simulated import MujocoScene, checked, coarsen
 from envs.tasks import suite_tasks
 
 
@@ -14,13 +14,17 @@ class SuiteEnv(MujocoScene):
         domain, name = suite_tasks()[task]
         from dm_control import suite
 
-        self.domain, self.render_mode, self.size = domain, render_mode, size
+        self.domain = domain
+        self.render_mode = render_mode
+        self.size = size
         self.suite_env = suite.load(domain, name, task_kwargs={"random": 0})
         self.physics = self.suite_env.physics
         visual = self.physics.model.vis
-        visual.global_.offwidth = visual.global_.offheight = size  # same pixels, and far less to clear
-        if fast_render:  # a quarter of the time in software, but other pixels: never for a reported score
-            visual.quality.shadowsize, visual.quality.numslices, visual.quality.numstacks = 256, 10, 4
+        visual.global_.offwidth = visual.global_.offheight = size  # same pixels, less to clear
+        if fast_render:
+            coarsen(self.physics.model)
+        if task == "quadruped_escape" and render_mode is None:  # Its reset would make a GL context.
+            self.physics.__class__ = type("Blind", (type(self.physics),), {"contexts": None})
 
         spec = self.suite_env.action_spec()
         bounded = spec.maximum < 1e6  # lqr's controls have no limits
@@ -41,7 +45,8 @@ class SuiteEnv(MujocoScene):
         step = self.suite_env.step(self._centre + self._radius * checked(action))
         self._frames += 1
         terminated = bool(step.last() and step.discount == 0)
-        truncated = not terminated and (step.last() or self._frames >= 1000)  # lqr has no time limit of its own
+        # lqr has no time limit of its own.
+        truncated = not terminated and (step.last() or self._frames >= 1000)
         return _flatten(step.observation), float(step.reward), terminated, truncated, {}
 
 

@@ -6,6 +6,7 @@ import cv2
 import gymnasium as gym
 import numpy as np
 
+from envs.checks import warn
 from envs.data import Clips, ColorTable
 from envs.dmc import SuiteEnv
 
@@ -13,7 +14,7 @@ GREEN = (0.2, 0.8, 0.2)
 
 
 def recolor(env: SuiteEnv, **textures: dict[str, Any]) -> None:
-    """Has MuJoCo draw the suite's shared textures again with other colours, as editing their XML would."""
+    """Draws the suite's shared textures again in other colours, as editing their XML would."""
     import mujoco
     from dm_control.suite import common
 
@@ -26,15 +27,16 @@ def recolor(env: SuiteEnv, **textures: dict[str, Any]) -> None:
 
 
 def chroma_key(image: np.ndarray) -> np.ndarray:
-    """bool (H, W): hue from 100 to 185 degrees, saturation at least 80/255 and value at least 70/255.
+    """bool (H, W): hue from 100 to 185 degrees, saturation from 80/255 and value from 70/255.
 
     Worked in integers, so that a pixel exactly on a bound is inside it.
     """
     red, green, blue = np.moveaxis(image.astype(np.int32), -1, 0)
     value = np.maximum(np.maximum(red, green), blue)
     chroma = value - np.minimum(np.minimum(red, green), blue)
-    greenish = (value == green) & (3 * (red - blue) <= chroma)  # hue = 120 + 60 (blue - red) / chroma
-    bluish = (value == blue) & (12 * (green - red) >= 11 * chroma)  # hue = 240 + 60 (red - green) / chroma
+    # The hue is 120 + 60 (blue - red) / chroma, or 240 + 60 (red - green) / chroma.
+    greenish = (value == green) & (3 * (red - blue) <= chroma)
+    bluish = (value == blue) & (12 * (green - red) >= 11 * chroma)
     return (greenish | bluish) & (255 * chroma >= 80 * value) & (value >= 70)
 
 
@@ -45,13 +47,7 @@ class RandomColors(gym.Wrapper):
         super().__init__(env)
         self.table = table
         self.data = table.label
-
-    def label_after(self, episodes: int) -> str:
-        return self.table.label_after(episodes)
-
-    @property
-    def fingerprint(self) -> str:
-        return self.table.fingerprint
+        self.fingerprint = table.fingerprint
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
         start = self.env.reset(seed=seed, options=options)
@@ -63,29 +59,25 @@ class RandomColors(gym.Wrapper):
         return start
 
 
-class VideoBackground(gym.Wrapper):
-    """Paints the sky (and the floor) green and keys a clip in. It goes outside the action repeat: a frame a step."""
+class ClipPlayer(gym.Wrapper):
+    """Plays a clip an episode and a frame a step, so it goes outside the action repeat."""
 
-    def __init__(self, env: gym.Env, clips: Clips, floor: bool) -> None:
+    def __init__(self, env: gym.Env, clips: Clips) -> None:
         super().__init__(env)
-        self.clips, self.data = clips, clips.label
-        self.clip, self.frame = 0, 0
+        self.clips = clips
+        self.data = clips.label
+        self.fingerprint = clips.fingerprint
+        self.clip = 0
+        self.frame = 0
         self._playing: tuple[int, list[np.ndarray]] = (-1, [])
-        green = dict.fromkeys(("rgb1", "rgb2", "markrgb"), GREEN)
-        recolor(cast(SuiteEnv, env.unwrapped), **dict.fromkeys(("skybox", "grid") if floor else ("skybox",), green))
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
-        # As in the benchmark, the first episode plays clip 1 and clip 0 comes last. A seed starts the cycle again.
-        self.clip, self.frame = (self.clip + 1 if seed is None else 1) % len(self.clips), 0
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
+        # As in the benchmark, the first episode plays clip 1 and clip 0 comes last.
+        # A seed starts the cycle again.
+        self.clip = (self.clip + 1 if seed is None else 1) % len(self.clips)
+        self.frame = 0
         obs, info = self.env.reset(seed=seed, options=options)
         return obs, {**info, "clip": self.clips.names[self.clip]}
-
-    def label_after(self, episodes: int) -> str:
-        return self.clips.label_after(episodes)
-
-    @property
-    def fingerprint(self) -> str:
-        return self.clips.fingerprint
 
     def step(self, action: np.ndarray) -> tuple[Any, Any, bool, bool, dict]:
         self.frame += 1
@@ -96,4 +88,23 @@ class VideoBackground(gym.Wrapper):
         if self._playing[0] != self.clip:
             self._playing = (self.clip, self.clips.frames(self.clip, len(image)))
         frames = self._playing[1]
-        return cv2.copyTo(frames[self.frame % len(frames)], chroma_key(image).view(np.uint8), image)
+        mixed = self.mix(image, frames[self.frame % len(frames)])
+        if self.frame == 0 and (mixed != image).mean() < 0.05:
+            warn("this view has almost no background, so the clips barely show. See --camera.")
+        return mixed
+
+    def mix(self, image: np.ndarray, background: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
+
+
+class VideoBackground(ClipPlayer):
+    """Paints the sky (and the floor) green and keys a clip in."""
+
+    def __init__(self, env: gym.Env, clips: Clips, floor: bool) -> None:
+        super().__init__(env, clips)
+        green = dict.fromkeys(("rgb1", "rgb2", "markrgb"), GREEN)
+        textures = ("skybox", "grid") if floor else ("skybox",)
+        recolor(cast(SuiteEnv, env.unwrapped), **dict.fromkeys(textures, green))
+
+    def mix(self, image: np.ndarray, background: np.ndarray) -> np.ndarray:
+        return cv2.copyTo(background, chroma_key(image).view(np.uint8), image.copy())

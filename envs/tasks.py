@@ -19,7 +19,7 @@ MODES = {
 }
 
 # The suite's domains and tasks whose camera 0 does not show the robot well.
-CAMERAS = {"quadruped": "2", "lqr": "1"}
+CAMERAS = {"dog_fetch": "y-axis", "lqr": "cam1", "quadruped": "y"}
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,80 @@
+"""Puts a task into a visual mode, by DMC-GB's recipe where that fits and else by segmentation."""
+
+from typing import Any
+
+import gymnasium as gym
+from gymnasium import wrappers
+
+from envs import data, external, segmented
+from envs.distracting import Distractions
+from envs.dmc import SuiteEnv
+from envs.dmcgb import ClipPlayer, RandomColors, VideoBackground
+from envs.segmented import SegmentedColors, SegmentedVideo
+from envs.tasks import Task
+
+DMCGB_DOMAINS = ("ball_in_cup", "cartpole", "cheetah", "finger", "walker")
+# The suite's domains and tasks that a mode's recipe leaves largely as they are: they show no sky,
+# or have scenery of their own. The recipe paints only the textures that the suite shares.
+BY_SEGMENTATION: dict[str, set[str]] = {
+    "color": set(),
+    "video_easy": set(),
+    "video_hard": set(),
+}
+
+
+def apply(env: gym.Env, task: Task, mode: str, repeat: int, video_dir: str | None) -> gym.Env:
+    """Also repeats actions, since distractions go inside the repeat and clips outside it."""
+    base = env.unwrapped
+    if task.benchmark == "DMC-GB" and mode.startswith("distracting"):
+        env = Distractions(env, float(mode.removeprefix("distracting_")))
+    env = wrappers.RepeatAction(env, repeat)
+    if mode not in external.VISUAL_MODES:
+        return env
+
+    color = mode.startswith("color")
+    hard = mode.endswith("hard")
+    if task.benchmark == "DMC-GB":
+        assert isinstance(base, SuiteEnv)
+        if BY_SEGMENTATION["color" if color else mode].isdisjoint({task.name, base.domain}):
+            if color:
+                return RandomColors(env, data.color_table(mode))
+            return VideoBackground(env, data.video_clips(mode, video_dir), floor=hard)
+        backdrop: segmented.Backdrop = base.backdrop
+    elif mode in external.own_modes(task.name):
+        return env
+    else:
+        backdrop = external.backdrop_of(env, task.name)
+    if color:
+        return SegmentedColors(env, data.color_table(mode), backdrop)
+    return SegmentedVideo(env, data.video_clips(mode, video_dir), hard, backdrop)
+
+
+def data_label(env: gym.Env, episodes: int | None = None) -> str:
+    """What a mode's data is: the official set, a subset, a user's folder, or generated.
+
+    Given `episodes`, the label is of the clips that so many episodes see after a seeded reset.
+    """
+    mode = _mode_wrapper(env)
+    if mode is None:
+        return "simulator"
+    label = mode.data
+    if episodes is not None and isinstance(mode, ClipPlayer):
+        label = mode.clips.label_after(episodes)
+    if isinstance(mode, SegmentedColors | SegmentedVideo):
+        return f"{label}; by segmentation, not DMC-GB"
+    return label if mode.unwrapped.domain in DMCGB_DOMAINS else f"{label}; not DMC-GB"
+
+
+def data_fingerprint(env: gym.Env) -> str | None:
+    """A hash of the files that a mode's colours or clips come from, or None without any."""
+    mode = _mode_wrapper(env)
+    return None if mode is None else mode.fingerprint
+
+
+def _mode_wrapper(env: gym.Env) -> Any:
+    """Found by its class, since a user's environment may have attributes of any name."""
+    while isinstance(env, gym.Wrapper):
+        if isinstance(env, RandomColors | SegmentedColors | ClipPlayer | Distractions):
+            return env
+        env = env.env
+    return None
