@@ -1,9 +1,13 @@
 """Hands the command line to a verb. Each verb's module has `cli(argv)`, and is imported only when it is asked for."""
 
 import importlib
+import signal
 import sys
 
 VERBS = {
+    "evaluate": ("fovea.evaluate", "Score a run or a lone policy.pt2"),
+    "show": ("fovea.show.command", "Film a policy in its modes, with its mask and its saliency"),
+    "export": ("fovea.export", "Write a policy as ONNX"),
     "sweep": ("fovea.sweep.command", "Run scripts × tasks × seeds × flag values, here or on Slurm"),
     "report": ("fovea.report.command", "Turn runs into tables and learning curves"),
     "speed": ("fovea.speed.command", "Time updates, environment steps and evaluation"),
@@ -17,8 +21,12 @@ def usage() -> str:
 
 def run(module: str, argv: list[str]) -> None:
     """Runs a module's `cli` and exits. A mistake that the user can mend gets one line, and no traceback."""
-    from envs import UserError  # not at the top, so that `fovea --help` answers at once
+    try:  # not at the top, so that `fovea --help` answers at once
+        from envs.errors import UserError
+    except ImportError as error:
+        sys.exit(f"error: {error}. Install fovea and its dependencies, or rename your own `envs`.")
 
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         sys.exit(importlib.import_module(module).cli(argv))
     except (UserError, OSError) as error:

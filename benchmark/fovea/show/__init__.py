@@ -1,0 +1,1 @@
+"""`fovea show`: a policy in its modes side by side, with its mask and its saliency."""

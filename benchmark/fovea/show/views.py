@@ -1,0 +1,107 @@
+"""What can be seen of a method's attention. A view maps a stack of frames, uint8 (3 * frames, H, W), to a picture."""
+
+import importlib.util
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from envs import UserError, cache, files
+from fovea.policy import Policy, network, program
+from fovea.scripts import SCRIPTS
+
+View = Callable[[np.ndarray], np.ndarray]  # to uint8 RGB (H, W, 3)
+NO_MASK = "Give the run's script with --script, or add --no-mask."
+
+
+def newest_frame(pixels: np.ndarray) -> np.ndarray:
+    return pixels[-3:].transpose(1, 2, 0)
+
+
+def as_picture(mask: torch.Tensor) -> np.ndarray:
+    """White where a mask, (H, W), keeps the frame."""
+    return (255 * mask.float()).round().byte()[..., None].repeat(1, 1, 3).numpy()
+
+
+def mask_view(policy: Policy, script: Path | None) -> View | None:
+    """None for a lone policy and for a method that has no mask."""
+    config = policy.config
+    if policy.run is None:
+        return None
+    if "segmenter" in config:
+        given = cache.stored_program(config["segmenter"], "segmenter.pt2")
+        segmenter = network(given or policy.run / "segnet_pretrain.pt2")
+        return lambda pixels: as_picture(segmenter(torch.as_tensor(pixels[None, -3:]))[0])
+    if config.get("mask") and "mask_channels" in config:
+        return learned_mask(policy.run / "checkpoint.pt", config, script)
+    return None
+
+
+def learned_mask(checkpoint: Path, config: dict[str, Any], script: Path | None) -> View:
+    """EAGLE's mask, as its network gives it. That network is no part of the policy, so it comes from the checkpoint."""
+    if not checkpoint.exists():
+        raise UserError(f"The mask is in {checkpoint}, which is missing. Restore it, or add --no-mask.")
+    with files.reading(checkpoint):
+        stored = torch.load(checkpoint, "cpu", weights_only=True)["networks"]
+    if script is None and config["algo"] != "eagle":
+        print(f"The mask is computed by eagle.py's code. If {config['algo']}.py changes that, give it with --script.")
+    module = import_script(script or SCRIPTS["eagle"])
+    weights = {name.removeprefix("mask_model."): stored[name] for name in stored if name.startswith("mask_model.")}
+    weights.pop("colors", None)
+    try:
+        model = module.MaskModel(84, 1, config["mask_channels"])  # only the control head depends on these two sizes
+        del model.control
+        model.load_state_dict({name: value for name, value in weights.items() if not name.startswith("control.")})
+    except (AttributeError, TypeError, RuntimeError) as error:
+        raise UserError(f"The mask in {checkpoint} does not fit {module.__file__}. {NO_MASK}") from error
+    model.eval().requires_grad_(False)
+
+    def view(pixels: np.ndarray) -> np.ndarray:
+        mask = model(torch.as_tensor(pixels[None, -3:]) / 255)
+        return as_picture(F.interpolate(mask, pixels.shape[1:], mode="bilinear")[0, 0])
+
+    return view
+
+
+def import_script(path: Path) -> Any:
+    spec: Any = importlib.util.spec_from_file_location("shown_script", path)
+    try:
+        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+    except Exception as error:  # it may be the user's code
+        raise UserError(f"Cannot load {path} ({type(error).__name__}: {error}). {NO_MASK}") from error
+    return module
+
+
+class Saliency:
+    """How much the action changes with each pixel: the norm of its Jacobian over actions, colours and frames."""
+
+    def __init__(self, file: Path) -> None:
+        self.network = program(file).module()
+        for node in list(self.network.graph.nodes):  # gradients need floats, where the export insists on uint8
+            if node.target is torch.ops.aten._assert_tensor_metadata.default:
+                self.network.graph.erase_node(node)
+        self.network.recompile()
+
+    def of(self, pixels: np.ndarray) -> np.ndarray:
+        """float (H, W)."""
+        images = torch.as_tensor(pixels[None]).float().requires_grad_()
+        try:
+            action = self.network(images.clone())[0]  # a policy may scale its input in place
+            rows = [torch.autograd.grad(value, images, retain_graph=True)[0] for value in action]
+        except RuntimeError as error:
+            raise UserError("This policy has no gradient with respect to its pixels. Add --no-saliency.") from error
+        return torch.cat(rows).norm(dim=(0, 1)).numpy()
+
+    def __call__(self, pixels: np.ndarray) -> np.ndarray:
+        """A heat map over the darkened frame, scaled to each frame's own largest value."""
+        saliency = cv2.GaussianBlur(self.of(pixels), (0, 0), sigmaX=1)
+        heat = (255 * (saliency / max(saliency.max(), 1e-30))).astype(np.uint8)
+        colours = cv2.applyColorMap(heat, cv2.COLORMAP_INFERNO)[..., ::-1]
+        grey = newest_frame(pixels).mean(axis=2, keepdims=True)
+        return (colours + 0.25 * grey).clip(0, 255).astype(np.uint8)
