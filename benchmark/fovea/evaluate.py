@@ -81,7 +81,9 @@ def main(args: Args) -> dict[str, Any]:
             if (run / "results.json").exists():
                 stored = files.read_json(run / "results.json")
         print(f"{policy.file} on {policy.env}, seed {policy.seed}", flush=True)
-        for mode, score in workers.score(policy, modes, count, args.workers or workers.default_count()):
+        scored = workers.score(policy, modes, count, args.workers or workers.default_count())
+        stack.callback(scored.close)
+        for mode, score in scored:
             scores.add(made, mode, score)
             if run:
                 scores.add(stored, mode, score)

@@ -5,11 +5,12 @@ worker reaches episode N by resetting N times. Elsewhere a mode's episodes stay 
 side.
 """
 
+import contextlib
 import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Generator
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
@@ -76,7 +77,7 @@ def default_count() -> int:
     return max(1, min(cores(), int(limits.memory_limit() / WORKER_BYTES)))
 
 
-def score(policy: Policy, modes: tuple[str, ...], count: int, workers: int) -> Iterator[tuple[str, dict[str, Any]]]:
+def score(policy: Policy, modes: tuple[str, ...], count: int, workers: int) -> Generator[tuple[str, dict[str, Any]]]:
     """Each mode with its score over `count` episodes, as soon as it is known."""
     for mode in modes:  # missing data is found before any episode
         policy.open(mode).close()
@@ -89,8 +90,8 @@ def score(policy: Policy, modes: tuple[str, ...], count: int, workers: int) -> I
     workers = min(workers, len(jobs))
 
     played: list[Outcome] = []
-    with tqdm(total=len(modes) * count, unit="episode", leave=False, disable=None) as bar:
-        answers = _in_processes(jobs, workers) if workers > 1 else _here(jobs)
+    answers = _in_processes(jobs, workers) if workers > 1 else _here(jobs)
+    with contextlib.closing(answers), tqdm(total=len(modes) * count, unit="episode", leave=False, disable=None) as bar:
         for (_, mode, _), outcomes in zip(jobs, answers, strict=True):
             played += outcomes
             bar.update(len(outcomes))
@@ -122,7 +123,7 @@ def _close() -> None:
     _player = None
 
 
-def _here(jobs: list[Job]) -> Iterator[list[Outcome]]:
+def _here(jobs: list[Job]) -> Generator[list[Outcome]]:
     _close()
     try:
         yield from map(_play, jobs)
@@ -130,7 +131,7 @@ def _here(jobs: list[Job]) -> Iterator[list[Outcome]]:
         _close()
 
 
-def _in_processes(jobs: list[Job], workers: int) -> Iterator[list[Outcome]]:
+def _in_processes(jobs: list[Job], workers: int) -> Generator[list[Outcome]]:
     context = multiprocessing.get_context("spawn")  # a GL context does not survive a fork
     alive, keep_alive = context.Pipe(duplex=False)
     with ProcessPoolExecutor(workers, context, _start_worker, (alive,)) as pool, keep_alive:

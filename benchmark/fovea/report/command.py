@@ -3,13 +3,14 @@
 fovea report runs/sweep --latex table.tex --csv table.csv --plot curves.png
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 import tyro
 
-from fovea.report import pages, render
+from envs.locations import expand
+from fovea.report import origins, pages, render
 from fovea.report.methods import Method, find_methods, group
 from fovea.report.tables import Table, add_published, make_tables, read_published
 from fovea.runs import Refusal, Run, find_runs
@@ -96,6 +97,8 @@ def report(args: Args) -> str:
     """Writes the files that were asked for, and returns the Markdown."""
     if not args.runs:
         raise Refusal("Give a folder of runs, as in: fovea report runs/sweep")
+    outputs = {name: expand(path) for name in ("latex", "csv", "plot") if (path := getattr(args, name))}
+    args = replace(args, scripts=tuple(map(expand, args.scripts)), **outputs)  # type: ignore[arg-type]
     for path in args.scripts:
         if not path.is_file():
             raise Refusal(f"There is no script at {path}.")
@@ -106,6 +109,7 @@ def report(args: Args) -> str:
     rename(methods, args.rename)
     tables, twice = make_tables(methods, args.modes, args.returns)
     gaps = missing_seeds(tables, set(args.seeds) or {run.seed for run in runs})
+    about += origins.code_notes(methods) + origins.score_notes(tables)
     notes = list(dict.fromkeys([*about, *gaps, *twice, *unfinished(runs, args.modes), *unreadable]))
     if not tables:
         raise Refusal("\n".join([f"There are no scores to show in {', '.join(map(str, args.runs))}.", *notes]))
@@ -120,7 +124,7 @@ def report(args: Args) -> str:
         try:
             from fovea.report import curves  # matplotlib is slow to import, and optional
         except ModuleNotFoundError as error:
-            raise Refusal(f'--plot needs {error.name}. In the checkout, run: pip install -e ".[benchmark]"') from None
+            raise Refusal(f"--plot needs {error.name}. Run `pip install matplotlib`.") from None
         notes += curves.plot(tables, args.plot)
     notes = list(dict.fromkeys(notes))
     if args.latex:
@@ -133,7 +137,8 @@ def report(args: Args) -> str:
 def main(args: Args) -> None:
     if args.refresh and args != Args((), refresh=args.refresh):
         raise Refusal("--refresh takes its folders and flags from the pages. Give it alone.")
-    texts = {page: pages.refreshed(page, lambda flags: report(tyro.cli(Args, args=flags))) for page in args.refresh}
+    paths = map(expand, args.refresh)
+    texts = {page: pages.refreshed(page, lambda flags: report(tyro.cli(Args, args=flags))) for page in paths}
     for page, text in texts.items():  # once all have been made, so that a mistake changes no page
         page.write_text(text, encoding="utf-8")
     if not texts:

@@ -1,43 +1,26 @@
-"""Draws learning curves from the TensorBoard events of the runs that the tables count."""
+"""Draws learning curves of the runs that the tables count."""
 
-import logging
-import re
 from pathlib import Path
 
 import numpy as np
 from matplotlib import colormaps, rc_context
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from fovea.logs import POINTS as POINTS
+from fovea.logs import Curve, read_curves, thinned
 from fovea.report.render import one_line
 from fovea.report.tables import Table
 from fovea.runs import Refusal, Run
 
-Curve = tuple[np.ndarray, np.ndarray]  # steps, values
 PREFIX = {"return": "charts", "success": "success"}  # of the tags of each metric
-POINTS = 100  # at most, in a curve
-
-
-def read_curves(folder: Path) -> dict[str, Curve]:
-    """The returns and successes that a run logged. Points that a resumed run went back on are dropped."""
-    logging.getLogger("tensorboard").setLevel(logging.ERROR)  # it announces each of those
-    events = EventAccumulator(str(folder), size_guidance={"scalars": 0, "images": 1}).Reload()
-    curves = {}
-    for tag in filter(re.compile("/(episodic_return|eval_)").search, events.Tags()["scalars"]):
-        if points := {event.step: event.value for event in events.Scalars(tag) if np.isfinite(event.value)}:
-            steps, values = np.array(sorted(points.items())).T
-            curves[tag] = steps, values
-    return curves
 
 
 def align(curves: list[Curve]) -> Curve:
     """Steps (T,) and values (seeds, T), only where every seed has data. A long curve is averaged in POINTS windows."""
     steps = np.unique(np.concatenate([own for own, _ in curves]))
     steps = steps[(steps >= max(own[0] for own, _ in curves)) & (steps <= min(own[-1] for own, _ in curves))]
-    rows = np.stack([steps, *(np.interp(steps, *curve) for curve in curves)])
-    if len(steps) > POINTS:
-        rows = np.stack([window.mean(axis=1) for window in np.array_split(rows, POINTS, axis=1)], axis=1)
+    rows = thinned(np.stack([steps, *(np.interp(steps, *curve) for curve in curves)]))
     return rows[0], rows[1:]
 
 
@@ -65,7 +48,7 @@ def plot(tables: list[Table], path: Path) -> list[str]:
     logged = {run: read_curves(run.folder) for run in runs}
     notes = [f"No curves in {folder}." for folder in sorted(run.folder for run in runs if not logged[run])]
     if len(notes) == len(runs):
-        return [f"{path} was not drawn: none of the runs has curves in TensorBoard events."]
+        return [f"{path} was not drawn: none of the runs has TensorBoard events or a curves.json."]
     layout = {task: row for task, row in layout.items() if any(logged[run] for run in runs if run.task == task)}
     width, lines = max(map(len, layout.values())), {}
     with rc_context({"text.parse_math": False, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}):

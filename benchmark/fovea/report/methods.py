@@ -4,17 +4,19 @@ A method is a script, a preset and the settings that depart from that preset. A 
 config.json holds only the outcome, so they are read from the script.
 """
 
-import ast
 import fnmatch
 import json
-import sys
-import types
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from fovea.runs import FREE, Refusal, Run
+from envs import flags, origins
+from envs.folders import UNKNOWN
+from envs.tasks import CAMERAS
+from fovea.runs import FREE, Run
+from fovea.runs import Refusal as Refusal
+from fovea.scripts import SCRIPTS
 
 T = TypeVar("T")
 Settings = dict[str, Any]
@@ -45,37 +47,67 @@ class Script:
     """A script's defaults and presets. Only its opening runs, as far as PRESETS, so torch is not imported."""
 
     def __init__(self, path: Path) -> None:
-        module = sys.modules["opening"] = types.ModuleType("opening")  # dataclasses look their module up
+        head = flags.read_head(path)
         try:
-            tree = ast.parse(path.read_bytes())
-            tree.body = tree.body[: 1 + [ast.unparse(x).startswith("PRESETS") for x in tree.body].index(True)]
-            exec(compile(tree, path, "exec"), vars(module))
-            self.defaults, self.presets = deciding(asdict(module.Args())), module.PRESETS
-        except Exception as error:  # it is the user's code
-            raise Refusal(f"Cannot read Args and PRESETS from {path} ({type(error).__name__}: {error}).") from None
+            self.defaults = deciding(asdict(head.kind()))
+        except TypeError as error:  # it is the user's code
+            raise Refusal(f"Cannot read Args and PRESETS from {path} (TypeError: {error}).") from None
+        self.presets = head.presets
 
     def preset(self, name: str, task: str) -> Settings:
         rows = [row for pattern, row in self.presets.items() if fnmatch.fnmatch(f"{name} {task}", pattern)]
         return self.defaults | deciding({key: value for row in rows for key, value in row.items()})
 
 
+def chosen_camera(run: Run) -> str | None:
+    """None for the task's own camera. A run that is older than the flag looked through camera 0."""
+    if ":" in run.task:
+        return run.config.get("camera")
+    own = CAMERAS.get(run.task) or CAMERAS.get(run.task.partition("_")[0], "0")
+    camera = run.config.get("camera", "0")
+    return None if camera == own else camera
+
+
 def run_settings(runs: list[Run], defaults: Settings) -> dict[Run, Settings]:
     """What decided each run's result. A flag that is younger than the run counts as having had its default."""
     settings = {run: defaults | deciding(run.config) for run in runs}
-    for key in {key for own in settings.values() for key in own if key.endswith("_sha1")}:
-        hashes = {run: own.pop(key, None) for run, own in settings.items()}
-        # Each seed may have its own expert or segmenter. But if one seed was run with two, they are being compared.
-        for alike in group(runs, lambda run: (run.task, json.dumps(settings[run], sort_keys=True))).values():
-            if len({(run.seed, str(hashes[run])) for run in alike}) > len({run.seed for run in alike}):
-                for run in alike:
-                    settings[run][key] = hashes[run] and str(hashes[run])[:8]
+    for run, own in settings.items():
+        if "frame_stack" in own:
+            own["camera"] = chosen_camera(run)
+    for label, alike in group(runs, lambda run: str(settings[run].get("overlay"))).items():
+        if len({run.origin("overlay") for run in alike} - {None}) > 1:  # two folders of one name
+            for run in alike:
+                settings[run]["overlay"] = f"{label}, content {short(run.origin('overlay') or UNKNOWN)}"
+
+    keys = sorted({key for own in settings.values() for key in own if key.endswith("_sha1")})
+    given = {key: {run: own.pop(key, None) for run, own in settings.items()} for key in keys}
+    if runs[0].algo in SCRIPTS:  # an upgrade changes our scripts too, so other code alone makes no other method
+        separate(settings, "code", {run: run.code for run in runs if run.code != UNKNOWN})
+    elif len({run.code for run in runs}) > 1:
+        for run in runs:
+            settings[run]["code"] = short(run.code)
+    for key, hashes in given.items():
+        separate(settings, key, hashes)
+    separate(settings, "teacher", {run: run.origin("teacher") for run in runs if run.origin("teacher")})
     return settings
+
+
+def separate(settings: dict[Run, Settings], key: str, hashes: dict[Run, Any]) -> None:
+    """Each seed may have its own teacher or code. But if one seed was run with two, they are being compared."""
+    for alike in group(hashes, lambda run: (run.task, json.dumps(settings[run], sort_keys=True))).values():
+        if len({(run.seed, str(hashes[run])) for run in alike}) > len({run.seed for run in alike}):
+            for run in alike:
+                settings[run][key] = hashes[run] and short(str(hashes[run]))
+
+
+def short(fingerprints: str) -> str:
+    return "+".join(part[:8] for part in fingerprints.split("+"))
 
 
 def guess_presets(settings: dict[Run, Settings]) -> dict[str, Settings]:
     """Without the script: by task, the settings on which no two runs of any one task differ."""
     tasks = group(settings, lambda run: run.task)
-    keys = {key for own in settings.values() for key in own} - {"overlay"}
+    keys = {key for own in settings.values() for key in own} - {"overlay", "code"}
     same = [
         k for k in keys if all(settings[r].get(k) == settings[runs[0]].get(k) for runs in tasks.values() for r in runs)
     ]
@@ -110,6 +142,30 @@ def spell(changes: Settings) -> str:
     return ", ".join(f"{key}={value}" for key, value in zip(changes, values, strict=True))
 
 
+def abridged(changes: Settings, columns: list[Settings]) -> str | None:
+    """The rarest of a column's many settings, as many as tell it from the other columns, if those are short enough."""
+    others = [other for other in columns if other is not changes]
+    rarest = sorted(changes, key=lambda key: sum((key, changes[key]) in other.items() for other in others))
+    for count in range(1, len(changes)):
+        telling = {key: changes[key] for key in sorted(rarest[:count])}
+        alike = [other for other in others if all(item in other.items() for item in telling.items())]
+        if not any(len(spell(other)) > LONGEST for other in alike) and len(spell(telling)) <= LONGEST:
+            return f"{spell(telling)} and {len(changes) - count} more"
+    return None
+
+
+def edited_since(path: Path, runs: list[Run], defaults: Settings) -> list[str]:
+    """Notes on the runs of a fork that are not from its file as it is now."""
+    notes = []
+    present = origins.code_fingerprint(path)
+    for run in runs:
+        if lacks := ", ".join(key for key, value in defaults.items() if key not in run.config and value is not None):
+            notes.append(f"{run.folder} is older than {path.name}'s flags {lacks}, and is counted at their defaults.")
+        elif run.code not in (present, UNKNOWN):
+            notes.append(f"{run.folder} was trained by another version of {path.name}.")
+    return notes
+
+
 def find_methods(runs: list[Run], scripts: dict[str, Path]) -> tuple[list[Method], list[str]]:
     """The methods among the runs, each with a name of its own, and notes on what the names leave out."""
     methods, notes = [], []
@@ -121,6 +177,8 @@ def find_methods(runs: list[Run], scripts: dict[str, Path]) -> tuple[list[Method
         if by_task and not script:
             taken = f"settings that differ only by task were taken for its preset's: {', '.join(sorted(by_task))}"
             notes.append(f"For {algo} {preset}, {taken}. To check that, give its file with --scripts.")
+        if script and scripts[algo].resolve() != SCRIPTS.get(algo):
+            notes += edited_since(scripts[algo], family, script.defaults)
         sources = {str(own["overlay"]) for own in settings.values() if own.get("overlay")}
         if len(sources) == 1:
             notes.append(f"Overlay pictures in training {algo} {preset}: {min(sources)}.")
@@ -134,7 +192,10 @@ def find_methods(runs: list[Run], scripts: dict[str, Path]) -> tuple[list[Method
             shown = [{key: value for key, value in own.items() if key not in shared} for own in shown]
         for number, ((changes, members), own) in enumerate(zip(found, shown, strict=True), 1):
             text = spell(own if shown.count(own) == 1 else changes)
-            if len(text) > LONGEST:
+            if len(text) > LONGEST and (brief := abridged(own, shown)):
+                notes.append(f"{family_name}, {brief} has {text}.")
+                text = brief
+            elif len(text) > LONGEST:
                 notes.append(f"Variant {number} of {family_name} has {text}.")
                 text = f"variant {number}"
             methods.append(Method(algo, members, family_name + (text and f", {text}")))

@@ -1,16 +1,16 @@
 """Turns methods into tables of numbers: means over seeds, aggregates over tasks, and the papers' figures."""
 
-import csv
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean, stdev
 
 import numpy as np
 
+from fovea.report import published
 from fovea.report.methods import Method, group
-from fovea.runs import Run
+from fovea.runs import Run, Score
 
-PUBLISHED = Path(__file__).with_name("published.csv")
+PUBLISHED = Path(__file__).with_name("published.csv").resolve()  # in a checkout, a link to benchmark/published.csv
 RESAMPLES = 10_000
 MODE_ORDER = ("train", "color_easy", "color_hard", "video_easy", "video_hard")
 
@@ -22,6 +22,7 @@ class Cell:
     runs: list[Run]
     values: list[float]
     episodes: list[int]
+    scores: list[Score] = field(default_factory=list)
 
     @property
     def mean(self) -> float:
@@ -84,34 +85,52 @@ def mode_order(mode: str) -> tuple[int, str]:
     return MODE_ORDER.index(mode) if mode in MODE_ORDER else len(MODE_ORDER), mode
 
 
+def data_names(scores: list[Score]) -> dict[Score, str]:
+    """Each score's label, with its fingerprint where one label stands for different content.
+
+    The official files are checked against their hashes, so their label says all.
+    """
+    names = {}
+    for label, alike in group(scores, lambda score: score.data).items():
+        ambiguous = len({score.data_sha1 for score in alike} - {None}) > 1 and not label.startswith("official")
+        for score in alike:
+            names[score] = f"{label}, content {(score.data_sha1 or 'unknown')[:8]}" if ambiguous else label
+    return names
+
+
 def make_tables(methods: list[Method], modes: tuple[str, ...], returns: bool) -> tuple[list[Table], list[str]]:
     """A table for each benchmark, mode and set of test data, and notes on the seeds that were found twice."""
     tables: dict[tuple, Table] = {}
     notes = []
+    names = data_names([s for m in methods for run in m.runs for mode in run.scores for s in run.all_scores(mode)])
     for method in methods:
-        scored = [(run, mode) for run in method.runs for mode in run.scores if mode in modes or not modes]
-        for (task, mode, data), pairs in group(scored, lambda p: (p[0].task, p[1], p[0].scores[p[1]].data)).items():
-            runs = []
-            for seed, twins in sorted(group((run for run, _ in pairs), lambda run: run.seed).items()):
-                runs.append(used := twins[np.argmax([run.scores[mode].episodes for run in twins])])  # never by score
-                for run in (run for run in twins if run is not used):
+        cells: dict[tuple[str, str, str], list[tuple[Run, Score]]] = {}
+        for run in method.runs:
+            for mode in dict.fromkeys(modes or run.scores):
+                for score in run.all_scores(mode):
+                    cells.setdefault((run.task, mode, names[score]), []).append((run, score))
+        for (task, mode, data), pairs in cells.items():
+            runs, scores = [], []
+            for seed, twins in sorted(group(pairs, lambda pair: pair[0].seed).items()):
+                used, score = max(twins, key=lambda pair: pair[1].episodes)  # never by its value
+                runs.append(used)
+                scores.append(score)
+                for run in (run for run, _ in twins if run is not used):
                     notes.append(f"Seed {seed} twice: {used.folder} is counted, and not {run.folder}.")
-            scores = [run.scores[mode] for run in runs]
             rates = [score.success for score in scores if score.success is not None]
             metric = "success" if len(rates) == len(scores) and not returns else "return"
             values = rates if metric == "success" else [score.returns for score in scores]
             key = benchmark_of(task), modes.index(mode) if modes else mode_order(mode), data, metric
             column = tables.setdefault(key, Table(mode, data, metric)).measured.setdefault(method.name, {})
-            column[task] = Cell(runs, values, [score.episodes for score in scores])
+            column[task] = Cell(runs, values, [score.episodes for score in scores], scores)
     for table in (table for table in tables.values() if len(table.tasks) > 1):
         whole = {name: column for name, column in table.measured.items() if len(column) == len(table.tasks)}
-        table.aggregates = {name: aggregate([cells[t].values for t in table.tasks]) for name, cells in whole.items()}
+        table.aggregates = {name: aggregate([own[t].values for t in table.tasks]) for name, own in whole.items()}
     return [tables[key] for key in sorted(tables)], notes
 
 
 def read_published() -> list[dict[str, str]]:
-    with PUBLISHED.open(encoding="utf-8", newline="") as file:
-        return list(csv.DictReader(file))
+    return published.read(PUBLISHED)
 
 
 def add_published(table: Table, rows: list[dict[str, str]]) -> None:

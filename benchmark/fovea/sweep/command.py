@@ -9,6 +9,7 @@ Flags after `--` go to every script. A comma separates the values to try.
 import hashlib
 import itertools
 import json
+import math
 import os
 import re
 import shlex
@@ -21,9 +22,11 @@ from typing import Any, Literal
 
 import tyro
 
+from envs import experts, origins
+from envs.locations import expand as expand_path
 from fovea.runs import LOG, Refusal
 from fovea.scripts import SCRIPTS
-from fovea.sweep import launch
+from fovea.sweep import history, launch
 from fovea.sweep.launch import Job
 
 HERE = Path(__file__).resolve().parent
@@ -68,7 +71,10 @@ NAMED: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
     "dda-figure7": (("d3a --quantile quartile,median,never",), TWO),
 }
 OURS = {"--env": "--envs", "--seed": "--seeds", "--preset": "--preset", "--run-dir": "--root", "--device": "--gpus"}
-RESUMABLE = re.compile("device|compile|checkpoint_every|eval_.*|video_dir")  # may change within one run's folder
+# The settings that may change within one run's folder.
+RESUMABLE = re.compile("device|compile|track|checkpoint_every|eval_(every|short_episodes|modes|episodes)|video_dir")
+PATHS = ("overlay_dir", "video_dir", "expert", "segmenter")
+MAX_RUNS = 10_000
 SLURM_ONLY = ("wait", "partition", "minutes", "cpus", "mem_gb", "sbatch")
 
 
@@ -88,7 +94,7 @@ def parse_args(argv: list[str]) -> tuple[Args, list[str]]:
     if args.preset == "auto" and (args.named or args.slurm):  # a login node cannot tell what the jobs will have
         args.preset = "paper" if args.named or args.gpus != 0 else "quick"
     args.seeds = tuple(dict.fromkeys(args.seeds or range(5 if args.named else 1)))
-    args.root = args.root.expanduser()
+    args.root = expand_path(args.root)
     stray = [name.replace("_", "-") for name in SLURM_ONLY if getattr(args, name) != getattr(Args, name)]
     for wrong, message in (
         (not (args.scripts and args.envs), "Give --scripts and --envs, or --named."),
@@ -108,7 +114,7 @@ def parse_args(argv: list[str]) -> tuple[Args, list[str]]:
 def find_script(entry: str) -> tuple[Path, list[str]]:
     """The file that an entry of --scripts means, and the entry's flags."""
     name, dashes, flags = entry.partition(" --")
-    given = Path(name.strip()).expanduser()
+    given = expand_path(name.strip())
     for path in given, Path(f"{given}.py"), SCRIPTS.get(str(given).removesuffix(".py"), given):
         if path.suffix == ".py" and path.is_file():
             if not re.search(r"\bparse_args\b", path.read_text(errors="replace")):
@@ -121,14 +127,28 @@ def find_script(entry: str) -> tuple[Path, list[str]]:
     raise Refusal(f"There is no script {name!r}. Give the path of a .py file, or one of: {ours}.")
 
 
-def expand(flags: list[str]) -> list[list[str]]:
-    r"""Every choice of one value from each word that has commas. `\,` is a plain comma; an empty value is left out."""
+def alternatives(flags: list[str]) -> list[list[str]]:
+    r"""The values to try for each word, which commas separate. `\,` is a plain comma."""
     words = [part for word in flags for part in (word.split("=", 1) if word.startswith("--") else [word])]
     choices = [[value.replace("\\,", ",") for value in re.split(r"(?<!\\),", word)] for word in words]
     for flag in (value.replace("_", "-") for values in choices for value in values):
         if flag in OURS:
             raise Refusal(f"The sweep sets each run's {flag}. Use its own {OURS[flag]}, before the bare --.")
-    return [[word for word in chosen if word] for chosen in itertools.product(*choices)]
+    return choices
+
+
+def expand(flags: list[str]) -> list[list[str]]:
+    """Every choice of one value for each word. An empty value is left out."""
+    return [[word for word in chosen if word] for chosen in itertools.product(*alternatives(flags))]
+
+
+def check_size(args: Args, lines: list[list[str]]) -> None:
+    """`lines` are the flags of each script. The runs are counted without being listed."""
+    size = len(args.envs) * len(args.seeds) * sum(math.prod(map(len, alternatives(line))) for line in lines)
+    if size > MAX_RUNS:
+        raise Refusal(f"This sweep has {size:,} runs, and the limit is {MAX_RUNS:,}. Give fewer values, or split it.")
+    if size > 500 * len(args.seeds):
+        print(f"Checking the flags of {size:,} runs.", file=sys.stderr)
 
 
 def ask_script(script: Path, lines: list[list[str]], use_gpus: bool) -> tuple[list[dict[str, Any]], int]:
@@ -143,8 +163,9 @@ def ask_script(script: Path, lines: list[list[str]], use_gpus: bool) -> tuple[li
     for line, answer in zip(lines, reply["answers"], strict=True):
         if isinstance(answer, str):
             raise Refusal(f"{script.name} {shlex.join(line)}: {answer}")
-        for name, value in answer.items():
-            if re.fullmatch(".*_dir|expert|segmenter", name) and value and not Path(value).expanduser().exists():
+        for name in PATHS:
+            value = answer.get(name)
+            if value and not expand_path(value).exists() and not (name == "expert" and experts.is_importable(value)):
                 raise Refusal(f"{script.name} {shlex.join(line)}: {value} does not exist.")
     return reply["answers"], reply["gpus"]
 
@@ -165,7 +186,10 @@ def file_name(text: str) -> str:
 def plan(args: Args, flags: list[str]) -> tuple[list[Job], int]:
     """The jobs, a seed at a time so that a table fills evenly, and the number of GPUs here. It writes nothing."""
     variants: dict[Path, list[list[str]]] = {}
-    for script, own in map(find_script, args.scripts):
+    entries = [find_script(entry) for entry in args.scripts]
+    check_size(args, [[*own, *flags] for _, own in entries])
+    launch.present_data.cache_clear()
+    for script, own in entries:
         variants.setdefault(script, []).extend(expand([*own, *flags]))
     if len({script.stem for script in variants}) < len(variants):
         raise Refusal("Two of the scripts have the same name, which their results would share. Rename one.")
@@ -174,6 +198,7 @@ def plan(args: Args, flags: list[str]) -> tuple[list[Job], int]:
         cases = list(itertools.product(args.envs, [[], *choices]))  # with no flags first, to compare the others with
         lines = [["--env", task, "--preset", args.preset, *chosen] for task, chosen in cases]
         answers, gpus = ask_script(script, lines, args.gpus != 0)
+        code = origins.code_fingerprint(script)
         for index, ((_, chosen), settings) in enumerate(zip(cases, answers, strict=True)):
             if index % (len(choices) + 1) == 0:
                 plain = settings
@@ -182,11 +207,12 @@ def plan(args: Args, flags: list[str]) -> tuple[list[Job], int]:
             for seed in args.seeds:
                 folder = args.root / script.stem / folder_name(settings, plain, seed)
                 ours = ["--env", task, "--preset", preset, "--seed", str(seed), "--run-dir", str(folder)]
-                job = Job([sys.executable, str(script), *ours, *chosen], folder, {**settings, "seed": seed})
+                job = Job([sys.executable, str(script), *ours, *chosen], folder, {**settings, "seed": seed}, code)
                 first = jobs.setdefault(folder, job).settings
                 if clash := [name.replace("_", "-") for name in first if first[name] != job.settings[name]]:
                     raise Refusal(f"--{clash[0]} does not change training, so its values are one run. Give one.")
-    return sorted(jobs.values(), key=lambda job: args.seeds.index(job.settings["seed"])), gpus
+    order = {seed: index for index, seed in enumerate(args.seeds)}
+    return sorted(map(history.placed, jobs.values()), key=lambda job: order[job.settings["seed"]]), gpus
 
 
 def slurm_parameters(args: Args) -> dict[str, Any]:
@@ -215,6 +241,8 @@ def main(argv: list[str]) -> int:
     for job in jobs:
         if changed := ", ".join(sorted(job.differences() - {"video_dir"})):
             print(f"warning: {job.folder} began with another {changed}. A new --root starts anew.", file=sys.stderr)
+        elif doubt := history.doubt(job):
+            print(f"warning: {job.folder} {doubt}. If you edited it, a new --root starts anew.", file=sys.stderr)
     if args.dry_run:
         for job in todo:
             print(shlex.join(job.command))

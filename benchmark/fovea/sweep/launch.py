@@ -1,6 +1,7 @@
 """Runs a sweep's jobs: on this machine, or on Slurm."""
 
 import contextlib
+import functools
 import getpass
 import os
 import shlex
@@ -14,7 +15,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fovea.runs import FREE, LOG, SLURM_JOB, Refusal, read_run
+from envs import data, files
+from fovea.runs import FREE, LOG, SLURM_JOB, SWEEP_NOTE, Refusal, Score, read_run
 
 STOPPED = 130  # a script's exit status once it has saved on a signal
 WARNING_S = 120  # how long before its time limit a Slurm job is told to save
@@ -28,6 +30,7 @@ class Job:
     command: list[str]
     folder: Path
     settings: dict[str, Any]  # as the script parsed them
+    code: str | None = None  # the script's fingerprint
 
     def differences(self) -> set[str]:
         """The settings in which the run that the folder holds is not the one that the command would begin today."""
@@ -45,14 +48,37 @@ class Job:
             run = read_run(self.folder)
         except ValueError:
             return False
-        flags = {word[2:].removeprefix("no-").replace("-", "_") for word in self.command if word.startswith("--")}
-        scores = [run.scores.get(mode) for mode in self.settings.get("eval_modes", ())]
-        enough = all(score and score.episodes >= self.settings.get("eval_episodes", 0) for score in scores)
-        return run.finished and enough and not self.differences() & {*flags, "video_dir"}
+        modes = self.settings.get("eval_modes", ())
+        scored = all(any(self.will_do(score, mode) for score in run.all_scores(mode)) for mode in modes)
+        return run.finished and scored and not self.differences() & {*self.flags(), "video_dir"}
+
+    def flags(self) -> set[str]:
+        """The settings that the command names."""
+        return {word[2:].removeprefix("no-").replace("-", "_") for word in self.command if word.startswith("--")}
+
+    def will_do(self, score: Score, mode: str) -> bool:
+        """Whether a score has enough episodes, and no other real data has arrived since."""
+        if score.episodes < self.settings.get("eval_episodes", 0):
+            return False
+        if not (score.generated or score.data_sha1):  # the simulator's own, or data that was not fingerprinted
+            return True
+        return present_data(mode, self.settings.get("video_dir")) in (None, score.data_sha1)
+
+    def note_code(self) -> None:
+        """Copies of the first release's scripts do not record their own code."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        if self.code and not (self.folder / "config.json").exists():
+            files.write_json(self.folder / SWEEP_NOTE, {"format": files.FORMAT, "code": self.code})
 
     def slurm_id(self) -> str | None:
         file = self.folder / SLURM_JOB
         return file.read_text().strip() if file.exists() else None
+
+
+@functools.cache
+def present_data(mode: str, video_dir: str | None) -> str | None:
+    """The fingerprint of the files that a mode would use now, or None if its data would be generated."""
+    return data.current_source(mode, video_dir)[1]
 
 
 def start(command: list[str], log: Path, **options: Any) -> subprocess.Popen:
@@ -110,6 +136,7 @@ def run_here(jobs: list[Job], workers: int, gpus: list[str]) -> tuple[list[Job],
                     job, busy = waiting.pop(0), [gpu for _, gpu in running.values()]
                     gpu = min(gpus, key=busy.count, default="")
                     try:  # in its own session, Ctrl-C reaches it once, through us
+                        job.note_code()
                         env = {**shared, "CUDA_VISIBLE_DEVICES": gpu}
                         running[start(job.command, job.folder / LOG, env=env, start_new_session=True)] = job, gpu
                         print(f"started   {job.folder}" + (f" on GPU {gpu}" if gpu else ""), flush=True)
@@ -185,7 +212,7 @@ def submit(jobs: list[Job], logs: Path, parameters: dict[str, Any]) -> None:
         import cloudpickle
         import submitit
     except ImportError:
-        raise Refusal('--slurm needs submitit. In the checkout, run: pip install -e ".[benchmark]"') from None
+        raise Refusal("--slurm needs submitit. Run `pip install submitit`.") from None
     cloudpickle.register_pickle_by_value(sys.modules[__name__])  # a node may have no fovea installed
 
     def body(command: list[str], log: Path) -> None:
@@ -195,7 +222,7 @@ def submit(jobs: list[Job], logs: Path, parameters: dict[str, Any]) -> None:
     executor.update_parameters(job_name="fovea", signal_delay_s=WARNING_S, stderr_to_stdout=True, **parameters)
     for part in (jobs[first : first + MAX_ARRAY] for first in range(0, len(jobs), MAX_ARRAY)):
         for job in part:
-            job.folder.mkdir(parents=True, exist_ok=True)
+            job.note_code()
         with on_signals(lambda: interrupted.append(True), signal.SIGINT):  # so that no job is left without its note
             try:
                 commands, files = [job.command for job in part], [job.folder.absolute() / LOG for job in part]

@@ -1,0 +1,1 @@
+"""`fovea check`: what this machine has, and whether each script trains on it."""

@@ -1,0 +1,150 @@
+"""Describes the machine, then tries each script on it and projects the hours of a full run."""
+
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import tyro
+
+import envs
+from envs import UserError, files, gpu, limits
+from fovea import outputs
+from fovea.check import machine
+from fovea.check.trial import Trial
+from fovea.scripts import NAMES
+from fovea.sweep.launch import cores
+
+TEACHERS = {"eagle": "drqv2_expert", "dda": "segnet_pretrain", "d3a": "segnet_pretrain"}
+TRIAL_BYTES = 6e9  # allowed for each run that shares the GPU while it compiles
+
+
+@dataclass
+class Args:
+    """Says what this machine renders with and which data it has. Then trains, stops, resumes and scores each script."""
+
+    device: str = "auto"  # cpu, cuda or cuda:N
+    train: bool = True  # --no-train only describes the machine
+    scripts: tuple[str, ...] = NAMES  # and those that make their experts and segmenters
+    preset: Literal["auto", "paper", "quick", "smoke"] = "auto"  # auto: paper on a GPU, smoke without one
+    env: str = "walker_walk"  # the task
+    updates: int = 300  # in each run; 150 or more
+    fast: Literal["auto", "yes", "no"] = "auto"  # run each again with --compile --bf16; auto: on a GPU
+    minutes: float | None = None  # what is not done by then fails; by default 7.5 on a GPU, and no limit without one
+    out: Path = Path("runs/check.json")  # the file of figures
+
+
+def make_trials(args: Args, device: str, preset: str, root: Path) -> tuple[list[Trial], list[Trial]]:
+    """The teachers, which must end first, and the others."""
+    settings = {
+        **{"env": envs.find_task(args.env).name, "preset": preset, "device": device, "images": 6},
+        **{"eval_every": 0, "eval_modes": "train", "eval_episodes": 1},
+        **{"expert": root / "drqv2_expert", "segmenter": root / "segnet_pretrain"},
+    }
+    wanted = [name for name in NAMES if name in args.scripts or name in map(TEACHERS.get, args.scripts)]
+    trials = [Trial(name, False, settings, args.updates, root) for name in wanted]
+    if args.fast == "yes" or (args.fast == "auto" and device != "cpu"):
+        again = [Trial(name, True, settings, args.updates, root) for name in wanted if name in args.scripts]
+        trials += [trial for trial in again if trial.switches]
+    teachers = [trial for trial in trials if trial.script in TEACHERS.values() and not trial.switches]
+    return teachers, [trial for trial in trials if trial not in teachers]
+
+
+def at_once(device: str) -> int:
+    """How many trials may start and compile side by side."""
+    import torch
+
+    free = limits.memory_limit()
+    if device != "cpu":
+        free = min(free, torch.cuda.mem_get_info(device)[0])
+    return max(1, min(cores() // 2, int(free / TRIAL_BYTES)))
+
+
+def run_trials(trials: list[Trial], workers: int, in_time: Callable[[], bool], pool: ThreadPoolExecutor) -> None:
+    """Only one trains at a time once they have resumed, which is when they are timed."""
+    if trials:
+        print(f"Starting and stopping: {', '.join(trial.name for trial in trials)}", flush=True)
+    list(pool.map(lambda trial: trial.start_and_stop(in_time, max(1, cores() // workers)), trials))
+    for index, trial in enumerate(trials):
+        if index >= (evaluating := min(workers, 3)):  # with cores to spare, the last two may still be evaluating
+            trials[index - evaluating].finish(in_time)
+        print(f"Resuming and timing: {trial.name}", flush=True)
+        trial.resume(in_time)
+    for trial in trials:
+        trial.finish(in_time)
+
+
+def try_scripts(args: Args, device: str, preset: str, deadline: float) -> list[dict[str, Any]]:
+    stopped = threading.Event()
+    workers = at_once(device)
+    with tempfile.TemporaryDirectory() as root:
+        groups = make_trials(args, device, preset, Path(root))
+        trials = [trial for group in groups for trial in group]
+        pool = ThreadPoolExecutor(workers)
+        try:
+            for group in groups:
+                run_trials(group, workers, lambda: time.monotonic() < deadline and not stopped.is_set(), pool)
+        finally:  # also on Ctrl-C: no run outlives the check
+            stopped.set()
+            pool.shutdown()
+            for trial in trials:
+                trial.kill()
+        return [trial.outcome() for trial in sorted(trials, key=lambda trial: NAMES.index(trial.script))]
+
+
+def eagle_hours(rows: list[dict[str, Any]]) -> float | None:
+    """With its expert, each at the faster of its rates."""
+    total = 0.0
+    for script in "drqv2_expert", "eagle":
+        hours = [row["projected_hours"] for row in rows if row["script"] == script and not row["error"]]
+        if not any(hours):
+            return None
+        total += min(filter(None, hours))
+    return total
+
+
+def print_rows(rows: list[dict[str, Any]], preset: str) -> None:
+    print(f"\n{'script':<32}{'steps/s':>9}{f'hours of {preset}':>16}{'resumed at':>12}{'return':>8}")
+    for row in rows:
+        columns = ("steps_per_second", 9, ".1f"), ("projected_hours", 16, ".2f"), ("resumed_at", 12, "d")
+        cells = [
+            ("-" if row[key] is None else format(row[key], style)).rjust(width)
+            for key, width, style in (*columns, ("return", 8, ".0f"))
+        ]
+        failure = f"  FAILED: {row['error']}" if row["error"] else ""
+        print(f"{' '.join([row['script'], *row['flags']]):<32}{''.join(cells)}{failure}")
+
+
+def main(args: Args) -> int:
+    started = time.monotonic()
+    if not args.scripts or set(args.scripts) - set(NAMES):
+        raise UserError(f"Choose --scripts from: {', '.join(NAMES)}.")
+    if not 150 <= args.updates <= 100_000 or not (args.minutes is None or args.minutes > 0):
+        raise UserError("Give 150 to 100000 --updates, and --minutes above 0.")
+    device = gpu.choose_device(args.device)
+    facts, sound = machine.describe(device)
+    if not (sound and args.train):
+        return 0 if sound else 1
+
+    out = outputs.prepare(args.out, ".json")
+    preset = args.preset if args.preset != "auto" else "smoke" if device == "cpu" else "paper"
+    minutes = args.minutes or (float("inf") if device == "cpu" else 7.5)
+    print(f"\nTrying {args.updates} updates of the {preset} preset on {device}.", flush=True)
+    rows = try_scripts(args, device, preset, started + 60 * minutes)
+    hours = eagle_hours(rows)
+    seconds = round(time.monotonic() - started)
+    about = {"format": files.FORMAT, "machine": facts, "env": args.env, "preset": preset, "updates": args.updates}
+    files.write_json(out, {**about, "seconds": seconds, "eagle_with_expert_hours": hours, "runs": rows})
+    print_rows(rows, preset)
+    if hours:
+        print(f"\nEAGLE with its expert would train for {hours:.2f} hours at the {preset} preset, without evaluation.")
+    print(f"Wrote {out} after {seconds} s.")
+    return 1 if any(row["error"] for row in rows) else 0
+
+
+def cli(argv: list[str]) -> int:
+    return main(tyro.cli(Args, args=argv, prog="fovea check"))
