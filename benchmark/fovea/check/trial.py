@@ -31,6 +31,7 @@ class Trial:
         """`fast` adds --compile and --bf16. The script gets those of the `settings` that it has flags for."""
         self.script = script
         self.folder = root / f"{script}{'_fast' if fast else ''}"
+        self.folder.mkdir()
         self.preset = flags.read_head(SCRIPTS[script]).preset(settings["preset"], settings["env"])
         self.switches = [f"--{name}" for name in ("compile", "bf16") if fast and hasattr(self.preset, name)]
         start = START_STEPS if hasattr(self.preset, "start_steps") else 0
@@ -110,12 +111,9 @@ class Trial:
 
     def steps_per_second(self) -> float | None:
         """The median rate between the points that were logged, which leaves out the start and the stop."""
-        if (
-            not self.folder.exists()
-            or "charts/updates" not in (events := logs.read_scalars(self.folder)).Tags()["scalars"]
-        ):
-            return None
-        points = [point for point in events.Scalars("charts/updates") if point.step > self.stop_step]
+        events = logs.read_scalars(self.folder)
+        logged = events.Scalars("charts/updates") if "charts/updates" in events.Tags()["scalars"] else []
+        points = [point for point in logged if point.step > self.stop_step]
         rates = [(b.step - a.step) / (b.wall_time - a.wall_time) for a, b in itertools.pairwise(points)]
         return statistics.median(rates) if rates else None
 

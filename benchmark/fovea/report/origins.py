@@ -34,7 +34,7 @@ def code_notes(methods: list[Method]) -> list[str]:
 
 
 def younger_flags(runs: list[Run]) -> list[str]:
-    """Names the runs that are older than a flag which other runs compare, or which their own fork has gained."""
+    """Names the runs that are older than a flag which the other runs of their script have."""
     settings = {run: deciding(run.config) for run in runs}
     lacking: dict[Run, list[str]] = {}
     for key in sorted({key for own in settings.values() for key in own} - {"overlay"}):
@@ -44,7 +44,7 @@ def younger_flags(runs: list[Run]) -> list[str]:
                 if key not in settings[run]:
                     lacking.setdefault(run, []).append(key)
     return [
-        f"Older than the flags {keys}, so trained without their code: {named(own)}."
+        f"Trained before their script had {keys}: {named(own)}."
         for keys, own in group(lacking, lambda run: ", ".join(lacking[run])).items()
     ]
 
