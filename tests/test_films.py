@@ -1,6 +1,7 @@
 """Films, and the record that --track keeps."""
 
 import importlib.metadata
+import json
 import os
 import subprocess
 import sys
@@ -31,8 +32,8 @@ import pathlib, sys
 from torch.utils.tensorboard import SummaryWriter
 from envs import tracking
 
-for name, step, value in ("one", 1, 111.0), ("one", 2, 222.0), ("other", 1, 333.0):
-    (folder := pathlib.Path(name)).mkdir(exist_ok=True)
+folder = pathlib.Path()
+for step, value in (1, 111.25), (2, 222.25):
     finish = tracking.start(folder, {"algo": "toy", "lam": 0.125})
     with SummaryWriter(folder, purge_step=step) as writer:
         writer.add_scalar("charts/episodic_return", value, step)
@@ -44,10 +45,10 @@ def test_a_resumed_run_continues_its_own_record(tmp_path):
     environ = {name: value for name, value in os.environ.items() if not name.startswith("WANDB")}
     environ |= {"HOME": str(tmp_path), "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
     subprocess.run([sys.executable, "-c", TRACKED], env=environ, check=True, timeout=300)
-    one, other = (sorted(Path(name).glob("wandb/offline-run-*/*.wandb")) for name in ("one", "other"))
-    assert len({file.name for file in one}) == 1 and one[0].name != other[0].name
-    logged = b"".join(file.read_bytes() for file in one)
-    for text in b"charts/episodic_return", b"222", b"0.125", b"fovea":
+    records = sorted(Path().glob("wandb/offline-run-*/*.wandb"))
+    assert [file.name for file in records] == [f"run-{json.loads(Path('wandb.json').read_text())['id']}.wandb"] * 2
+    logged = b"".join(file.read_bytes() for file in records)
+    for text in b"charts/episodic_return", b"222.25", b"0.125", b"fovea":
         assert text in logged
 
 

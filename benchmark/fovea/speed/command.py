@@ -25,6 +25,9 @@ from torch.utils.flop_counter import FlopCounterMode
 import eagle
 import envs
 import segnet_pretrain
+from envs.locations import expand
+from fovea.policy import find
+from fovea.speed import evaluation
 from fovea.speed.baseline import plain_svea
 from fovea.speed.workloads import SIZE, Workload, workload
 
@@ -50,6 +53,9 @@ class Args:
     seconds: float = 3.0  # and further rounds of as many, until this much time has passed
     steps: int = 50  # timed in each environment; 0 for none
     out: Path | None = None  # a JSON file for the figures
+    episodes: int = 0  # also time the evaluation of so many episodes, by `fovea evaluate` and in the plain way
+    policy: str = "walker_walk"  # that is evaluated: a run's folder, a policy.pt2, or the one that fovea ships
+    mode: str = "video_hard"  # in which it is evaluated
 
 
 def timed(work: Callable[..., Any], *inputs: Any) -> tuple[float, Any]:
@@ -142,8 +148,11 @@ def hardware(device: str) -> str:
 
 
 def main(args: Args) -> None:
-    if args.updates < 2 or args.updates % 2 or args.steps < 0:
-        raise envs.UserError("Give an even --updates of 2 or more, and --steps of 0 or more.")
+    if args.updates < 2 or args.updates % 2 or min(args.steps, args.episodes) < 0:
+        raise envs.UserError("Give an even --updates of 2 or more, and --steps and --episodes of 0 or more.")
+    if args.episodes:
+        find(args.policy).modes((args.mode,))  # a mistake is found before the other timings
+    args.out = args.out and expand(args.out)
     if args.out and not args.out.parent.is_dir():
         raise envs.UserError(f"There is no folder {args.out.parent}. Make it, or choose another --out.")
     args.device = eagle.parse_args(["--device", args.device]).device
@@ -165,6 +174,8 @@ def main(args: Args) -> None:
     results["seconds"] |= mask_seconds(args.device)
     print("\n| a step, or a mask | ms |\n|---|---|")
     print(*(f"| {name} | {1000 * seconds:.3g} |" for name, seconds in results["seconds"].items()), sep="\n")
+    if args.episodes:
+        results["evaluation"] = evaluation.compare(args.policy, args.mode, args.episodes)
     if args.out:
         args.out.write_text(json.dumps(results, indent=1) + "\n")
 
