@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from envs import dogb
+from envs import dogb, gl
 from envs import dogb_scene as scene
 from envs.errors import UserError
 
@@ -28,12 +28,18 @@ LAUNCH = {
     "multi_gpu": False,
     "width": 128,  # of the viewport, which nothing reads
     "height": 128,
-    "renderer": "RaytracedLighting",
-    "anti_aliasing": 2,  # FXAA; the default, DLSS, upscales from a smaller picture
+    "renderer": "RealTimePathTracing",
+    "anti_aliasing": 4,  # DLSS at full size; the default upscales from a smaller picture
     "fast_shutdown": False,  # the fast one ends the process itself, with status 0
     # Cameras are not to be paced by the simulation's clock, which stands still over a reset.
     "extra_args": ["--/rtx/hydra/supportMultiTickRate=false", "--/rtx/rendering/perSensorTickTlas=false"],
 }
+
+
+def _gpu_options() -> dict[str, int]:
+    """A run on cuda:N also draws there."""
+    index = (gl.training_gpu or "").partition(":")[2]
+    return {"active_gpu": int(index), "physics_gpu": int(index)} if index else {}
 
 
 @functools.cache
@@ -44,7 +50,7 @@ def _app() -> Any:
     try:
         from isaacsim import SimulationApp
 
-        app = SimulationApp(LAUNCH)
+        app = SimulationApp(LAUNCH | _gpu_options())
     except (SystemExit, EOFError) as error:  # it exits, at times with status 0, if it cannot or may not start
         raise UserError(
             'Isaac Sim did not start; its own messages are above. On first use, run `python -c "import isaacsim"` '

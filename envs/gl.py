@@ -32,7 +32,7 @@ physics.free()
 print(name)
 """
 
-_training_gpu: str | None = None  # set by `serve`
+training_gpu: str | None = None  # set by `serve`
 
 
 def load_triton() -> None:
@@ -64,7 +64,7 @@ def renderer() -> str:
         works, answer = _probe(backend)
         if works:
             _select(backend)
-            if _training_gpu and SOFTWARE.search(f"{backend}: {answer}"):
+            if training_gpu and SOFTWARE.search(f"{backend}: {answer}"):
                 _warn_of_software(f"{backend}: {answer}")
             return f"{backend}: {answer}"
         errors.append(answer)
@@ -77,8 +77,8 @@ def renderer() -> str:
 
 def serve(gpu: str, egl_index: int | None = None) -> None:
     """Tells `renderer` that its frames are for training on `gpu`, which is EGL's device number `egl_index`."""
-    global _training_gpu
-    _training_gpu = gpu
+    global training_gpu
+    training_gpu = gpu
     if egl_index is not None:
         os.environ["MUJOCO_EGL_DEVICE_ID"] = str(egl_index)
     renderer.cache_clear()
@@ -122,7 +122,9 @@ def _select(backend: str) -> None:
     loaded = sys.modules.get("dm_control._render")
     if loaded and backend != loaded.BACKEND:  # imported earlier, when it took the first that would import
         importlib.reload(loaded)
-    if backend == "egl" and _training_gpu:
+    if loaded := sys.modules.get("mujoco.rendering.classic.gl_context"):  # likewise, for `mujoco.Renderer`
+        importlib.reload(loaded)
+    if backend == "egl" and training_gpu:
         _open_egl_device()
 
 
@@ -144,4 +146,4 @@ def _open_egl_device() -> None:
 def _warn_of_software(name: str) -> None:
     cost = "A step then takes 10 to 60 ms, for which the GPU waits: up to 1.7 hours in every 100,000 steps"
     fix = "Install the driver's EGL library, and leave MUJOCO_GL unset (docs/gpu.md)"
-    print(f"warning: training is on {_training_gpu}, but the CPU draws ({name}). {cost}. {fix}.", file=sys.stderr)
+    print(f"warning: training is on {training_gpu}, but the CPU draws ({name}). {cost}. {fix}.", file=sys.stderr)
