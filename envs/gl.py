@@ -144,6 +144,6 @@ def _open_egl_device() -> None:
 
 
 def _warn_of_software(name: str) -> None:
-    cost = "A step then takes 10 to 60 ms, for which the GPU waits: up to 1.7 hours in every 100,000 steps"
+    cost = "A step can then take 55 ms, for which the GPU waits: 1.5 hours in every 100,000 steps"
     fix = "Install the driver's EGL library, and leave MUJOCO_GL unset (docs/gpu.md)"
     print(f"warning: training is on {training_gpu}, but the CPU draws ({name}). {cost}. {fix}.", file=sys.stderr)
