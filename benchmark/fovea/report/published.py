@@ -7,14 +7,14 @@ from pathlib import Path
 from envs import UserError
 
 COLUMNS = ("paper", "table", "method", "task", "mode", "metric", "mean", "spread")
-NUMBER = re.compile(r"-?(\d+\.?\d*|\.\d+)")
+NUMBER = re.compile(r"-?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,2})?")
 AMBIGUOUS = re.compile(r"-?[1-9]\d{0,2},\d{3}")  # 1,000 is a thousand in one country and one in another
 
 
 def read(path: Path) -> list[dict[str, str]]:
     """A row for each printed figure. One with an empty mean, which a paper does not give, is left out."""
     try:
-        lines = path.read_text(encoding="utf-8-sig").splitlines()
+        lines = path.read_text(encoding="utf-8-sig").splitlines(keepends=True)
     except UnicodeDecodeError:
         raise UserError(f"{path} is not UTF-8. Save it as 'CSV UTF-8'.") from None
     start, delimiter, header = _find_header(path, lines)
@@ -48,4 +48,4 @@ def _number(text: str, where: str) -> str:
     plain = text.replace(",", ".")
     if AMBIGUOUS.fullmatch(text) or not NUMBER.fullmatch(plain):
         raise UserError(f"{where}: cannot read {text!r}. Write a plain number, as in 1000 or 0.85.")
-    return plain
+    return f"{float(plain):g}" if "e" in plain.lower() else plain

@@ -1,0 +1,244 @@
+"""No score passes for another's in a report or a sweep: code, teacher, data, versions and files as people save them."""
+
+import csv
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from conftest import ROOT, flat, write_video
+from fovea import archive, logs
+from fovea.report import published
+from fovea.sweep import command as sweep
+from test_report import log, only, show, write  # noqa: F401
+from test_sweep import TOY, events, line
+
+from envs import UserError, data, origins
+
+# ruff: noqa: F811
+
+
+def edit(folder, **changes):
+    results = json.loads((folder / "results.json").read_text())
+    (folder / "results.json").write_text(json.dumps(results | changes))
+
+
+def score(returns, data, **more):
+    return {"returns": returns, "successes": [], "data": data, **more}
+
+
+def cells(tables):
+    return {title.partition("data: ")[2]: table["toy quick"]["a"] for title, table in tables.items()}
+
+
+def test_a_forks_run_from_before_a_flag_is_not_that_flags_arm(show):
+    present = origins.code_fingerprint("toy.py")
+    write([100], origin={"code": ["0123456789ab"]})
+    write([300], origin={"code": [present]}, young=False)
+    text, tables = show()
+    assert list(only(tables)) == ["toy quick, code=01234567", f"toy quick, code={present[:8]}, young=False"]
+    assert "Trained before their script had young: runs/r00" in text
+    assert "0123456789ab in runs/r00" in text
+
+
+def test_our_own_scripts_seeds_are_pooled_across_upgrades_and_named(show):
+    write([100], algo="svea")
+    write([300], algo="svea", seed=1, origin={"code": ["aa", "bb"]})
+    text, tables = show()
+    assert [column["a"] for column in only(tables).values()] == ["200 ± 141 (n=2, 1 ep)"]
+    assert "The code of svea differs: aa+bb in runs/r01; unknown in runs/r00." in text
+    assert "changed during the training of runs/r01" in text
+
+
+@pytest.mark.parametrize("origin", [{"code": ["bb"]}, {"teacher": "bb"}, {"overlay": "bb"}])
+def test_one_seed_with_other_code_teacher_or_overlays_is_another_column(show, origin):
+    first = {"code": ["aa"], "teacher": "aa", "overlay": "aa"}
+    write([100], algo="svea", origin=first)
+    write([300], algo="svea", origin=first | origin)
+    assert [column["a"] for column in only(show()[1]).values()] == ["100 (n=1, 1 ep)", "300 (n=1, 1 ep)"]
+
+
+@pytest.mark.parametrize("flag", ["eval_noise", "mask_dir"])
+def test_a_forks_flag_decides_whatever_its_name(show, flag):
+    write([100], **{flag: "x"})
+    write([300], seed=1, **{flag: "y"})
+    assert len(only(show()[1])) == 2
+    plain = {"env": "a", "preset": "quick", flag: "x"}
+    assert sweep.folder_name(plain | {flag: "y"}, plain, 0) == f"a_quick_seed0_{flag}=y"
+
+
+def test_the_tasks_own_camera_is_no_departure_and_the_first_releases_is(show):
+    write([100], env="quadruped_walk", frame_stack=3, camera="y")
+    write([300], env="quadruped_walk", frame_stack=3, seed=1)
+    assert list(only(show()[1])) == ["toy quick, frame_stack=3", "toy quick, camera=0, frame_stack=3"]
+
+
+def test_two_folders_of_one_name_are_not_pooled(show):
+    label = "folder clips (4 clips)"
+    for seed, content in enumerate(["aa", "bb", "aa"]):
+        edit(write([0], seed=seed), eval={"video_hard": score([100 * seed], label, data_sha1=content)})
+    assert cells(show()[1]) == {
+        f"{label}, content aa": "100 ± 141 (n=2, 1 ep)",
+        f"{label}, content bb": "100 (n=1, 1 ep)",
+    }
+
+
+def test_folders_that_were_not_fingerprinted_are_named_by_their_paths(show):
+    write([1], data="folder clips (4 clips)", video_dir="cats/clips")
+    write([1], data="folder clips (4 clips)", video_dir="dogs/clips", seed=1)
+    assert "cats/clips in runs/r00; dogs/clips in runs/r01" in show()[0]
+
+
+OFFICIAL = score([800] * 3, "official", data_sha1="aa")
+
+
+@pytest.mark.parametrize(
+    ("first", "later", "shown"),
+    [
+        (OFFICIAL, score([50], "generated"), {"official": "800 (n=1, 3 ep)", "generated": "50 (n=1, 1 ep)"}),
+        (OFFICIAL, score([999], "official subset (1 of 3 clips)", data_sha1="aa"), {"official": "800 (n=1, 3 ep)"}),
+        (OFFICIAL, score([700] * 3, "official", data_sha1="aa"), {"official": "700 (n=1, 3 ep)"}),
+        (score([900] * 3, "generated"), OFFICIAL, {"official": "800 (n=1, 3 ep)"}),
+    ],
+)
+def test_a_weaker_later_score_hides_nothing(show, first, later, shown):
+    edit(write([0]), eval={"video_hard": later}, earlier=[{"mode": "video_hard", **first}])
+    assert cells(show()[1]) == shown
+
+
+def test_mixed_versions_and_renderers_are_noted_by_each_scores_own_origin(show):
+    old = {"versions": {"mujoco": "3.1.0"}, "renderer": "osmesa"}
+    edit(write([1]), **old)
+    edit(second := write([1], seed=1), **old)
+    assert "differs" not in show()[0]
+    edit(
+        second, eval={"video_hard": score([1], "official", origin={"versions": {"mujoco": "4.2.0"}, "renderer": "egl"})}
+    )
+    text = show()[0]
+    assert (
+        "mujoco 3.1.0 in runs/r00; mujoco 4.2.0 in runs/r01" in text and "egl in runs/r01; osmesa in runs/r00" in text
+    )
+
+
+def test_linked_runs_count_once_and_a_broken_link_is_named(show):
+    write([100])
+    write([300], seed=1).rename("elsewhere")
+    for name, target in {"linked": "../elsewhere", "again": "r00", "loop": ".", "gone": "../unmounted"}.items():
+        Path("runs", name).symlink_to(target)
+    text, tables = show()
+    assert only(tables) == {"toy quick": {"a": "200 ± 141 (n=2, 1 ep)"}}
+    assert "runs/gone is a link to ../unmounted" in text and "twice" not in text
+
+
+def test_a_long_name_keeps_what_tells_it_apart(show):
+    write([100])
+    for last in "xy":
+        write([300], aug="z" * 55, lr=0.5, more=last)
+    assert list(only(show()[1]))[1:] == ["toy quick, more=x and 2 more", "toy quick, more=y and 2 more"]
+
+
+def test_the_reports_paths_may_start_with_a_tilde(show, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    log(write([100]), 1, {1: 1, 2: 2})
+    show("~/runs", "--scripts", "~/toy.py", "--csv", "~/t.csv", "--latex", "~/t.tex", "--plot", "~/t.svg", script=False)
+    assert all(Path(f"t.{suffix}").exists() for suffix in ("csv", "tex", "svg"))
+
+
+def test_published_figures_survive_a_spreadsheet():
+    rows = published.read(ROOT / "benchmark/published.csv")
+    with Path("saved.csv").open("w", encoding="utf-8-sig", newline="") as file:
+        writer = csv.writer(file, delimiter=";")
+        writer.writerows([["My figures"], [*map(str.title, rows[0]), ""]])
+        writer.writerows([*(row | {"mean": row["mean"].replace(".", ",")}).values(), ""] for row in rows)
+        writer.writerows([[""] * 9, ["EAGLE", "Table 1", "Mine", "walker_walk", "train", "return", "", ""]])
+    assert published.read(Path("saved.csv")) == rows
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [('a,b,c,d,e,f,"1,000",', "'1,000'"), ("a,b,c,d,e,f,n/a,", "'n/a'"), ("a,,c,d,e,f,1,", "no table")],
+)
+def test_a_doubtful_published_figure_is_refused_by_its_line(row, message):
+    Path("p.csv").write_text(f"{','.join(published.COLUMNS)}\n\n{row}\n")
+    with pytest.raises(UserError, match=f"line 3.*{message}"):
+        published.read(Path("p.csv"))
+
+
+def test_an_archived_run_is_small_and_is_still_drawn(show):
+    log(folder := write([100]), 1, {step: 2 * step for step in range(1, 1001)})
+    archive.main(archive.Args(folder, Path("runs/kept")))
+    with pytest.raises(UserError, match="something other"):
+        archive.main(archive.Args(write([1], lr=0.5), Path("runs/kept")))
+    for other in Path("runs").glob("r0*"):
+        shutil.rmtree(other)
+    ((steps, values),) = logs.read_curves(Path("runs/kept")).values()
+    assert len(steps) == 100 and values[[0, -1]].tolist() == [11, 1991]
+    assert "No curves" not in show("--plot", "c.svg")[0] and Path("c.svg").exists()
+
+
+@pytest.fixture
+def fork(monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    Path("my forks").mkdir()
+    (file := Path("my forks/toy.py")).write_text(TOY)
+    return file
+
+
+def swept(text=""):
+    """The folders that a sweep starts."""
+    before = len(events("start"))
+    assert sweep.main(line(text)) == 0
+    return [row[1] for row in events("start")[before:]]
+
+
+@pytest.mark.parametrize("records_its_code", [True, False])
+def test_a_sweep_trains_an_edited_fork_anew_and_keeps_the_old_run(fork, records_its_code):
+    origin = '"origin": {"code": [pathlib.Path("code").read_text()]}, ' * records_its_code
+    text = TOY.replace("**vars(args)", f"{origin}**vars(args)")
+
+    def swept_as(source):
+        fork.write_text(source)
+        Path("code").write_text(origins.code_fingerprint(fork))
+        return swept()
+
+    assert swept_as(text) == ["a_quick_seed0"]
+    assert swept_as(text + "# a comment\n") == []
+    assert swept_as(text.replace("[1.0]", "[2.0]")) == ["a_quick_seed0_2"]
+    assert swept_as(text.replace("[1.0]", "[2.0]")) == swept_as(text) == []
+
+
+def test_a_run_of_the_first_release_is_kept_with_a_warning_until_its_fork_gains_a_flag(fork, capsys):
+    swept()
+    Path("runs/sweep/toy/a_quick_seed0/sweep.json").unlink()
+    assert swept() == [] and "does not record which version" in capsys.readouterr().err
+    fork.write_text(TOY.replace('"act": ""', '"act": "", "cutout": 1'))
+    assert swept("-- --cutout 1,0") == ["a_quick_seed0_2", "a_quick_seed0_cutout=0"]
+
+
+def test_a_sweep_scores_again_when_real_data_has_arrived_and_not_when_it_goes(fork):
+    stored = '**json.loads(pathlib.Path("source").read_text())'
+    fork.write_text(TOY.replace('"data": "simulator"', stored))
+
+    def swept_on_the_present_data():
+        label, fingerprint = data.current_source("video_hard")
+        Path("source").write_text(json.dumps({"data": label, "data_sha1": fingerprint}))
+        return swept("-- --eval-modes video_hard")
+
+    assert swept_on_the_present_data() and not swept_on_the_present_data()
+    write_video(Path("data/dmcgb/video_hard/clip.avi"), [flat((9, 9, 9))])
+    assert swept_on_the_present_data() == ["a_quick_seed0"] and not swept_on_the_present_data()
+    shutil.rmtree("data/dmcgb")
+    assert not swept_on_the_present_data()
+
+
+def test_a_sweep_trains_anew_when_the_overlays_have_arrived(fork):
+    fork.write_text(TOY.replace("**vars(args)", '"overlay": os.listdir("data") or "generated", **vars(args)'))
+    swept()
+    Path("data/places365").mkdir()
+    assert swept() == ["a_quick_seed0_2"] and swept() == []
+
+
+def test_a_sweep_too_large_to_list_is_refused(fork):
+    values = ",".join(map(str, range(1000)))
+    with pytest.raises(UserError, match="1,000,000,000 runs, and the limit is 10,000"):
+        sweep.main(line(f"-- --lr {values} --act {values} --overlay-dir {values}"))
