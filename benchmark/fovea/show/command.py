@@ -54,7 +54,8 @@ def film(policy: Policy, mode: str, views: list[Callable], args: Args) -> tuple[
             if episode.over:
                 break
             episode.step(policy.act(episode.obs))
-        return column, envs.data_label(env)
+        label = envs.data_label(env)
+    return column, label
 
 
 def main(args: Args) -> Path:

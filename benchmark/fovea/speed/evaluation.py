@@ -23,7 +23,8 @@ def plain_way(policy: Policy, mode: str, count: int) -> tuple[float, list[float]
     with policy.open(mode) as env:
         started = time.perf_counter()
         returns = [episodes.play(env, policy.act).total for _ in range(count)]
-        return time.perf_counter() - started, returns
+        seconds = time.perf_counter() - started
+    return seconds, returns
 
 
 def compare(name: str, mode: str, count: int) -> dict[str, Any]:
