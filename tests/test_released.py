@@ -20,6 +20,7 @@ import envs
 
 RELEASES = sorted(file.parent for file in (ROOT / "tests/released").glob("*/interface.json"))
 # A resumed run's weights may miss the release's by this share of the way that they moved after the stop.
+# Other kernels for the same sums miss by up to 0.005; a lost replay, optimiser or random stream, by 0.25 or more.
 TOLERANCE = 0.02
 POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
