@@ -5,6 +5,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from envs.gl import renderer
 from envs.simulated import MujocoScene, checked, coarsen
 from envs.tasks import suite_tasks
 
@@ -48,6 +49,26 @@ class SuiteEnv(MujocoScene):
         # lqr has no time limit of its own.
         truncated = not terminated and (step.last() or self._frames >= 1000)
         return _flatten(step.observation), float(step.reward), terminated, truncated, {}
+
+    def _new_camera(self) -> Any:
+        contexts = self.physics.contexts
+        if "llvmpipe" in renderer():
+            with contexts.gl.make_current() as context:
+                context.call(_drop_shadow_stencil, contexts.mujoco.ptr)
+        return super()._new_camera()
+
+
+def _drop_shadow_stencil(context: Any) -> None:
+    """Same depths and same frames, but software fills a shadow map faster without its stencil."""
+    from OpenGL import GL
+
+    kind = GL.GL_TEXTURE_2D
+    shape = context.shadowSize, context.shadowSize
+    depth = GL.GL_DEPTH_COMPONENT
+    GL.glBindTexture(kind, context.shadowTex)
+    GL.glTexImage2D(kind, 0, GL.GL_DEPTH_COMPONENT24, *shape, 0, depth, GL.GL_FLOAT, None)
+    GL.glBindFramebuffer(GL.GL_FRAMEBUFFER, context.shadowFBO)
+    GL.glFramebufferTexture2D(GL.GL_FRAMEBUFFER, GL.GL_STENCIL_ATTACHMENT, kind, 0, 0)
 
 
 def _flatten(observation: dict[str, Any]) -> np.ndarray:

@@ -15,10 +15,12 @@ from envs.tasks import Task
 DMCGB_DOMAINS = ("ball_in_cup", "cartpole", "cheetah", "finger", "walker")
 # The suite's domains and tasks that a mode's recipe leaves largely as they are: they show no sky,
 # or have scenery of their own. The recipe paints only the textures that the suite shares.
-BY_SEGMENTATION: dict[str, set[str]] = {
-    "color": set(),
-    "video_easy": set(),
-    "video_hard": set(),
+OWN_SCENERY = {"manipulator", "stacker", "quadruped_escape"}
+NO_SKY = {"dog", "fish", "humanoid", "humanoid_CMU", "point_mass", "quadruped", "reacher", "swimmer"}
+BY_SEGMENTATION = {
+    "color": OWN_SCENERY | {"dog"},  # Its skin is a texture of its own.
+    "video_easy": OWN_SCENERY | NO_SKY,
+    "video_hard": OWN_SCENERY,
 }
 
 
