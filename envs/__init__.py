@@ -18,12 +18,12 @@ from envs.tasks import Task, find_task
 
 __all__ = [
     "Distractions",
-    "RandomColors",
-    "VideoBackground",
-    "data",
     "Overlays",
+    "RandomColors",
     "Task",
     "UserError",
+    "VideoBackground",
+    "data",
     "data_fingerprint",
     "data_label",
     "find_task",

@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Literal
 
 import cv2
+import gymnasium as gym
 import numpy as np
 import tyro
 
 from envs import UserError, data_label, download, find_task, make_env
+from envs.external import VISUAL_MODES
 from envs.tasks import MANIPULATION, MODES, suite_tasks
 
 
@@ -18,11 +20,20 @@ def list_tasks() -> None:
     for benchmark, modes in MODES.items():
         tasks = [name for name, task in MANIPULATION.items() if task.benchmark == benchmark] or suite_tasks()
         print(f"{benchmark}\nTasks:", *tasks, "\nModes:", *modes, "\n")
+    mujoco = [name for name, spec in gym.registry.items() if re.search(r"\.mujoco\.\w+_v5:", str(spec.entry_point))]
+    print("Gymnasium\nTasks:", *sorted(mujoco), "\nModes: train", *VISUAL_MODES, "\n")
     print("Your own gymnasium environment: module:Id-v0")
 
 
 def preview(
-    task: str, /, out: Path | None = None, modes: tuple[str, ...] = (), seed: int = 0, video_dir: str | None = None
+    task: str,
+    /,
+    out: Path | None = None,
+    modes: tuple[str, ...] = (),
+    seed: int = 0,
+    video_dir: str | None = None,
+    image_size: int | None = None,
+    camera: str | None = None,
 ) -> None:
     """Writes one picture of a task: a column for each mode, and a row for each of two episodes.
 
@@ -32,23 +43,35 @@ def preview(
         modes: by default all of the task's.
         seed: seeds the episodes.
         video_dir: a folder of clips for the video modes.
+        image_size: the side of a frame in pixels; by default the task's.
+        camera: a name or an index; by default the task's.
     """
-    found, columns = find_task(task), []
+    found = find_task(task)
+    columns = []
     for mode in [found.mode(mode) for mode in modes or found.all_modes()]:
-        with make_env(task, mode, seed, frame_stack=1, video_dir=video_dir) as env:
+        with make_env(
+            task, mode, seed, frame_stack=1, video_dir=video_dir, image_size=image_size, camera=camera
+        ) as env:
             frames = np.concatenate([env.reset()[0]["pixels"] for _ in range(2)], axis=1)
             print(f"{mode}: {data_label(env)}")
-            column = cv2.resize(frames[::-1].transpose(1, 2, 0), (168, 336), interpolation=cv2.INTER_NEAREST)
-            column = cv2.copyMakeBorder(column, 38, 2, 1, 1, cv2.BORDER_CONSTANT, value=(255, 255, 255))
-            for text, baseline, scale in (mode, 16, 0.5), (data_label(env).partition(" (")[0], 32, 0.4):
-                cv2.putText(column, text, (3, baseline), cv2.FONT_HERSHEY_SIMPLEX, scale, (0, 0, 0), 1, cv2.LINE_AA)
-        columns.append(column)
+            columns.append(_captioned(frames, mode, data_label(env)))
     across = min(len(columns), 7)
     columns += [np.full_like(columns[0], 255)] * (-len(columns) % across)
     sheet = np.vstack([np.hstack(columns[start : start + across]) for start in range(0, len(columns), across)])
     out = out or Path(re.sub("[:/]", "-", f"{found.name}.png"))
     out.write_bytes(cv2.imencode(".png", sheet)[1].tobytes())
     print(f"Wrote {out}")
+
+
+def _captioned(frames: np.ndarray, mode: str, label: str) -> np.ndarray:
+    """A BGR column from two frames, uint8 (3, 2 * size, size)."""
+    width = max(168, frames.shape[2])
+    column = cv2.resize(frames[::-1].transpose(1, 2, 0), (width, 2 * width), interpolation=cv2.INTER_NEAREST)
+    column = cv2.copyMakeBorder(column, 38, 2, 1, 1, cv2.BORDER_CONSTANT, value=(255, 255, 255))
+    source = re.split(r" \(|;", label)[0] + ("; not DMC-GB" if label.endswith("not DMC-GB") else "")
+    for text, baseline, scale in (mode, 16, 0.5), (source, 32, 0.4):
+        cv2.putText(column, text, (3, baseline), cv2.FONT_HERSHEY_SIMPLEX, scale, (0, 0, 0), 1, cv2.LINE_AA)
+    return column
 
 
 def download_data(name: Literal["dmcgb", "places365", "davis"], /, url: str | None = None) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import random
 import sys
+import sysconfig
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
@@ -32,11 +33,16 @@ def blaming(what: str, fix: str) -> Iterator[None]:
     except UserError:
         raise
     except Exception as error:
-        place = traceback.extract_tb(error.__traceback__)[-1]
         cause = " ".join(f"{type(error).__name__}: {error}".split()).rstrip(".")
-        if Path(place.filename).is_file() and Path(place.filename).parent != Path(__file__).parent:
-            cause += f"; {Path(place.filename).name}, line {place.lineno}"
+        places = [place for place in traceback.extract_tb(error.__traceback__) if _is_users(place.filename)]
+        if places:
+            cause += f"; {Path(places[-1].filename).name}, line {places[-1].lineno}"
         raise UserError(f"{what} ({cause}). {fix}") from error
+
+
+def _is_users(file: str) -> bool:
+    libraries = sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), Path(__file__).parent
+    return Path(file).is_file() and not any(map(Path(file).is_relative_to, libraries))
 
 
 def as_array(value: Any) -> np.ndarray:

@@ -27,9 +27,9 @@ def import_module(module: str) -> ModuleType:
     # Python looks beside the script, and users keep their file where they work.
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
-    if module.partition(".")[0] == "envs" and Path("envs").is_dir():
-        if not Path("envs").samefile(Path(__file__).parent):
-            raise UserError(f"Cannot import {module}: the name envs is fovea's. Rename your folder.")
+    theirs = Path("envs").is_dir() and not Path("envs").samefile(Path(__file__).parent)
+    if theirs and module.partition(".")[0] == "envs":
+        raise UserError(f"Cannot import {module}: the name envs is fovea's. Rename your folder.")
     return importlib.import_module(module)
 
 
