@@ -47,11 +47,10 @@ def preview(
         camera: a name or an index; by default the task's.
     """
     found = find_task(task)
+    drawing: dict = {"video_dir": video_dir, "image_size": image_size, "camera": camera}
     columns = []
     for mode in [found.mode(mode) for mode in modes or found.all_modes()]:
-        with make_env(
-            task, mode, seed, frame_stack=1, video_dir=video_dir, image_size=image_size, camera=camera
-        ) as env:
+        with make_env(task, mode, seed, frame_stack=1, **drawing) as env:
             frames = np.concatenate([env.reset()[0]["pixels"] for _ in range(2)], axis=1)
             print(f"{mode}: {data_label(env)}")
             columns.append(_captioned(frames, mode, data_label(env)))

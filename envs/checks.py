@@ -33,15 +33,17 @@ def blaming(what: str, fix: str) -> Iterator[None]:
     except UserError:
         raise
     except Exception as error:
-        cause = " ".join(f"{type(error).__name__}: {error}".split()).rstrip(".")
-        places = [place for place in traceback.extract_tb(error.__traceback__) if _is_users(place.filename)]
+        cause = " ".join(f"{type(error).__name__}: {error}".split()).rstrip(".:")
+        places: list = traceback.extract_tb(error.__traceback__)
+        if str(error):  # Otherwise a library's line is the only clue.
+            places = [place for place in places if _is_users(place.filename)]
         if places:
             cause += f"; {Path(places[-1].filename).name}, line {places[-1].lineno}"
         raise UserError(f"{what} ({cause}). {fix}") from error
 
 
 def _is_users(file: str) -> bool:
-    libraries = sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), Path(__file__).parent
+    libraries = sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), str(Path(__file__).parent)
     return Path(file).is_file() and not any(map(Path(file).is_relative_to, libraries))
 
 
@@ -56,11 +58,11 @@ class Steps(gym.Wrapper):
     def __init__(self, env: gym.Env, name: str) -> None:
         super().__init__(env)
         self._name = name
-        own = env.action_space
+        own: Any = env.action_space
         continuous = isinstance(own, gym.spaces.Box) and own.dtype.kind == "f" and own.low.size
-        if not (continuous and np.abs([own.low, own.high]).max() < 1e9):  # type: ignore[attr-defined]
+        if not (continuous and np.abs([own.low, own.high]).max() < 1e9):
             raise UserError(f"{name} has the action space {own}. Give it a bounded Box of floats.")
-        self.own_actions: Any = own
+        self.own_actions = own
         self.action_space = gym.spaces.Box(-1, 1, (self.own_actions.low.size,), np.float32)
 
         fix = "Build it from Box, Discrete, Dict and Tuple."
@@ -212,7 +214,7 @@ class Frames(gym.Wrapper):
             self.segment = self._segment
 
     def render(self) -> Any:
-        drawn = self.env.render()
+        drawn: Any = self.env.render()
         fix = "Return uint8 (height, width, 3)."
         frame = as_array(drawn)
         if frame.ndim == 4 and len(frame) == 1:

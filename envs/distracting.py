@@ -111,7 +111,9 @@ class DriftingCamera:
         self.low = np.array([radius * (1 - 0.5 * intensity), azimuth - self.max_angle, polar - self.max_angle])
         self.high = np.array([radius * (1 + 1.5 * intensity), azimuth + self.max_angle, polar + self.max_angle])
         if not self.overhead:  # stay in front of the scene and above it
-            limits = (0, -np.pi, 0), (np.inf, 0, np.pi / 2)
+            limits: Any = (0, -np.pi, 0), (np.inf, 0, np.pi / 2)
+            if self.index != 0:  # another camera may stand on any side
+                limits = (0, -np.inf, 0), (np.inf, np.inf, np.pi / 2)
             self.low, self.high = self.low.clip(*limits), self.high.clip(*limits)
         self.unit = intensity * radius / 4  # of speed
 

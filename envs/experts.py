@@ -144,11 +144,11 @@ def _policy(module: ModuleType, name: str) -> Policy:
     return policy
 
 
-def _ask(expert: Any, state: np.ndarray) -> Any:
+def _ask(expert: Any, state: Any) -> Any:
     if hasattr(expert, "predict"):
         space = getattr(expert, "observation_space", None)
         if isinstance(space, gym.spaces.Dict):
-            state = gym.spaces.unflatten(space, state)  # type: ignore[assignment]
+            state = gym.spaces.unflatten(space, state)
         if "deterministic" in inspect.signature(expert.predict).parameters:
             return expert.predict(state, deterministic=True)
         return expert.predict(state)

@@ -77,7 +77,8 @@ def modes(name: str) -> tuple[str, ...]:
 
 def uses_mujoco(name: str) -> bool:
     """Whether a module that defines it imports MuJoCo, which then needs a GL back end."""
-    defining = [sys.modules.get(kind.__module__) for kind in _classes(name)]
+    kinds = set(_classes(name)) - {object}  # MuJoCo adds its errors to the builtins.
+    defining = [sys.modules.get(kind.__module__) for kind in kinds]
     imported = [inspect.getmodule(value) for module in defining for value in _globals(module)]
     packages = {module.__name__.partition(".")[0] for module in imported if module}
     return not packages.isdisjoint({"mujoco", "dm_control"})

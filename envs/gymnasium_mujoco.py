@@ -168,4 +168,4 @@ def _free_view(theirs: Any) -> View:
         "elevation": -45,
     }
     given = theirs.default_cam_config or {}
-    return View(*(given.get(key, default) for key, default in pose.items()), follows=False)
+    return View(**{key: given.get(key, default) for key, default in pose.items()}, follows=False)

@@ -10,6 +10,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from conftest import flat, write_video
 
 import envs
 from envs import UserError, checks, external, make_env
@@ -217,21 +218,27 @@ def test_an_empty_background_passes_until_a_reset_fails_to_fill_it():
 def test_segment_gives_colour_and_video_modes():
     name = puck(segment=lambda self: PICTURE[..., 0] == 10)
     plain = episode(make_env(name, frame_stack=1))
+    write_video(Path("clips/green.avi"), [flat((0, 250, 0))])
     seen = {}
     for mode in "color_hard", "video_easy", "video_hard":
-        env = make_env(name, mode, frame_stack=1)
+        env = make_env(name, mode, frame_stack=1, video_dir="clips")
         steps = episode(env)
         assert [step[1] for step in steps[1:]] == [step[1] for step in plain[1:]]
-        assert envs.data_label(env) == "generated; by segmentation, not DMC-GB"
+        assert envs.data_label(env).endswith("; by segmentation, not DMC-GB")
         seen[mode] = steps[0][0]["pixels"].astype(int)
     robot = env.get_wrapper_attr("segment")()
     before = plain[0][0]["pixels"].astype(int)
     assert robot.shape == (84, 84) and robot.sum() == 42 * 42
     assert np.array_equal(seen["video_hard"][:, robot], before[:, robot])
-    assert (seen["video_hard"] != before)[:, ~robot].mean() > 0.9
+    assert (seen["video_hard"][:, ~robot].T == (0, 250, 0)).all()
     assert abs(seen["video_easy"] - (seen["video_hard"] + before) / 2).max() <= 0.5
     assert (seen["color_hard"] != before).any(axis=0).all()
     assert envs.find_task(puck()).all_modes() == ("train",)
+
+
+def test_a_view_with_no_background_is_warned_of(capsys):
+    make_env(puck(segment=lambda self: np.ones((42, 42))), "video_hard").reset()
+    assert "almost no background" in capsys.readouterr().err
 
 
 def test_its_own_modes_and_cameras_are_passed_on():
@@ -242,6 +249,11 @@ def test_its_own_modes_and_cameras_are_passed_on():
     assert make_env(name, "video_easy").unwrapped.options == {"mode": "train"}
     with pytest.raises(UserError, match="one view"):
         make_env(puck(), camera="top")
+
+
+def test_only_an_environment_that_uses_mujoco_needs_gl():
+    assert envs.renderer_of("Hopper-v5") == envs.renderer()
+    assert envs.renderer_of(puck()) == "the environment's own"
 
 
 def test_a_folder_of_the_users_called_envs_is_named_as_the_cause():

@@ -68,10 +68,13 @@ def test_the_default_camera_shows_the_robot(task, pixels):
     assert envs.find_task(task).camera and first_frame(task)[1].sum() > pixels
 
 
-def test_distractions_move_the_chosen_camera():
-    with view("pendulum_swingup", "distracting_0.5", camera=1) as env:
+def test_distractions_move_the_chosen_camera_from_where_it_stands(monkeypatch):
+    monkeypatch.setattr(envs.generated, "clip", lambda seed, size: [np.zeros((size, size, 3), np.uint8)])  # for speed
+    with view("quadruped_walk", "distracting_0.1") as env:
         env.reset()
         assert not np.array_equal(env.render(), env.unwrapped.render())
+        drifted = env.get_wrapper_attr("camera").pose()[0]
+        assert np.linalg.norm(drifted - env.unwrapped.physics.named.data.cam_xpos["y"]) < 1.5
 
 
 @pytest.mark.parametrize("name", GYMNASIUM)
@@ -150,16 +153,6 @@ def test_a_target_that_cannot_move_is_no_background():
 def test_the_green_key_on_another_domain_is_labelled_too():
     with view("hopper_hop", "video_hard") as env:
         assert envs.data_label(env, 2) == "generated; not DMC-GB"
-
-
-def test_a_view_with_no_background_is_warned_of(monkeypatch, capsys):
-    monkeypatch.setattr(envs.checks, "_warned", set())
-    first_frame("pendulum_swingup", "video_hard")
-    assert not capsys.readouterr().err
-    with view("cartpole_balance", "video_easy") as env:
-        env.unwrapped.physics.model.cam_quat[0] = 1, 0, 0, 0  # straight down
-        env.reset()
-    assert "almost no background" in capsys.readouterr().err
 
 
 def test_terrain_needs_no_gl_for_states():
