@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
-from envs.gl import import_dm_control
+from envs.gl import import_dm_control, renderer
 from envs.simulated import Canvas, camera_index, camera_names, coarsen
 
 
@@ -79,6 +79,7 @@ class _Renderer(Canvas):
     """Puts itself in the place of a simulation's `mujoco_renderer`."""
 
     def __init__(self, simulation: Any, size: int, camera: str | int | None, fast: bool) -> None:
+        renderer()
         import_dm_control()
         from dm_control.mujoco import Physics, wrapper
 
