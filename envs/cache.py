@@ -9,22 +9,35 @@ from typing import Any
 
 from filelock import FileLock
 
-from envs import flags, origins
+from envs import external, files, flags, origins
 from envs.errors import UserError
 from envs.folders import first_match
 from envs.stopping import on_stop_signals
 
 
 def stored_program(given: str | None, name: str) -> Path | None:
-    """The exported network that a flag names, by its file or by its run's folder."""
-    if not given:
-        return None
+    """The exported network that a flag names, by its file or by its run's folder, if the flag was given."""
+    return find_program(given, name) if given else None
+
+
+def find_program(given: str, name: str) -> Path:
     path = Path(given).expanduser()
     if path.is_dir():
         path /= name
     if not (path.is_file() and path.suffix == ".pt2"):
         raise UserError(f"There is no exported network at {path}. Give a finished run's folder, or its {name}.")
     return path
+
+
+def produce(run: Any, script: str, product: str, flags: dict[str, Any]) -> Path:
+    """A file that another script makes, or has made. The run keeps a copy to resume with."""
+    kept = run.dir / f"{script}.pt2"
+    if run.step == 0:
+        made = find_or_make(script, product, flags, run.args.device)
+        files.read_description(made)  # if it is damaged, name the original
+        with files.replacing(kept) as file:
+            file.write(made.read_bytes())
+    return kept
 
 
 def find_or_make(script: str, product: str, options: dict[str, Any], device: str) -> Path:
@@ -56,8 +69,7 @@ def find_or_make(script: str, product: str, options: dict[str, Any], device: str
 
 
 def _check_that_a_child_finds(task: str, script: str) -> None:
-    probe = [sys.executable, "-c", "import sys, envs; envs.find_task(sys.argv[1])", task]
-    if ":" in task and subprocess.run(probe, capture_output=True).returncode:
+    if ":" in task and external.only_in_this_process(task):
         cause = f"{task} is registered in this program only, and {script}.py runs in a process of its own"
         raise UserError(f"{cause}. Register it in a file and give module:Id-v0, or call {script}.main here first.")
 

@@ -4,6 +4,7 @@ import contextlib
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from envs import files
 
@@ -30,8 +31,10 @@ class Clock:
         self.parts[part] += seconds
         self._counted += seconds
 
-    def save(self, seconds: float) -> None:
+    def save(self, seconds: float, episode: Any = None) -> None:
         """Of the training time, what no other part took is the updates', with acting and checkpoints."""
+        if episode:
+            self.add("environment", episode.take_seconds())
         self.add("updates", max(seconds - self._counted, 0))
         files.write_json(self.file, {"format": files.FORMAT, **{part: round(self.parts[part], 2) for part in PARTS}})
 

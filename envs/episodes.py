@@ -103,6 +103,11 @@ def scores(played: list[Episode], env: gym.Env) -> dict[str, Any]:
     return {**score, "data_sha1": fingerprint} if fingerprint else score
 
 
+def view_of(args: Any) -> dict[str, Any]:
+    """What a policy's file records, so that it can be scored with no run's folder."""
+    return {name: getattr(args, name) for name in ("seed", "action_repeat", "frame_stack", "image_size", "camera")}
+
+
 def state_env(args: Any) -> gym.Env:
     """Its unseeded resets follow from the run's seed, so every evaluation plays the same episodes."""
     return envs.make_env(args.env, "train", args.seed + EVALUATION_SEED, args.action_repeat, pixels=False)
@@ -135,6 +140,16 @@ def training_env(args: Any) -> gym.Env:
     return pixel_env(args, "train", args.fast_render)
 
 
+def overlay_source(args: Any, size: int) -> envs.Overlays:
+    workers = 0 if args.device == "cpu" else 4  # a GPU uses pictures faster than one core makes them
+    return envs.Overlays(args.overlay_dir, size, args.seed, min(512, args.total_steps), workers)
+
+
+def warn_of_skipped(overlays: envs.Overlays | None) -> None:
+    if overlays and overlays.skipped:
+        print(f"Skipped {len(overlays.skipped)} unreadable overlay pictures, {min(overlays.skipped)} for one.")
+
+
 def evaluate(policy: Policy, args: Any, mode: str, episodes: int, video: Path | None = None) -> dict[str, Any]:
     """Scores a mode. With a `video` it is the final evaluation: standard rendering, and the first episode is filmed."""
     seen: list[np.ndarray] = []
@@ -152,6 +167,22 @@ def evaluate(policy: Policy, args: Any, mode: str, episodes: int, video: Path | 
     if video and seen:
         films.write(video, seen)
     return score
+
+
+def log_evaluation(run: Any, policy: Policy) -> None:
+    """A few episodes of each mode, for the curves only. Nothing is chosen by them."""
+    for mode in run.args.eval_modes:
+        with run.clock.evaluating():
+            score = evaluate(policy, run.args, mode, run.args.eval_short_episodes)
+        if STOP.is_set():  # it was cut short
+            return
+        run.log_return(f"eval_{mode}", np.mean(score["returns"]), score["successes"])
+
+
+def play_states(policy: Policy, args: Any, episodes: int) -> dict[str, Any]:
+    """Scores a policy that reads states, with nothing rendered."""
+    with state_env(args) as env:
+        return scores([play(env, policy) for _ in range(episodes)], env)
 
 
 def mask_on_robot(mask_of: Callable[[np.ndarray], np.ndarray], policy: Policy, args: Any) -> dict[str, float]:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -54,6 +55,13 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 def read_json(path: Path) -> dict[str, Any]:
     with reading(path):
         return check_format(path, json.loads(path.read_bytes()))
+
+
+def read_description(path: Path) -> dict[str, Any]:
+    """What fovea stored beside an exported network, without torch. Somebody else's export has nothing."""
+    with reading(path), zipfile.ZipFile(path) as archive:
+        names = [name for name in archive.namelist() if name.endswith("/fovea.json")]
+        return check_format(path, json.loads(archive.read(names[0]))) if names else {}
 
 
 def lock(folder: Path) -> BaseFileLock:

@@ -57,7 +57,10 @@ class Script:
         for pattern, row in self.presets.items():
             if fnmatch.fnmatch(f"{name} {task}", pattern):
                 values |= row
-        return self.kind(**{**values, "env": task, "preset": name})
+        args = self.kind(**{**values, "env": task, "preset": name})
+        if ":" in task and hasattr(args, "eval_modes"):  # a user's own task may lack the benchmark's modes
+            args.eval_modes = tuple(mode for mode in args.eval_modes if mode in find_task(task).all_modes())
+        return args
 
     def settings(self, config: Settings) -> Settings:
         """What decides a run's result. Defaults are left out, so that a flag added later disowns no earlier run."""

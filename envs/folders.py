@@ -10,10 +10,15 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from envs import files, limits, origins
+import numpy as np
+from tqdm import tqdm
+
+from envs import files, limits, origins, tracking
 from envs.clock import Clock
 from envs.errors import UserError
 from envs.flags import Script, Settings, file_name, stored_config
+from envs.locations import printable
+from envs.overlays import Overlays
 
 OUR_SCRIPTS = ("eagle", "drqv2_expert", "svea", "dda", "d3a", "segnet_pretrain")
 PRODUCTS = ("results.json", "policy.pt2", "segmenter.pt2")
@@ -47,21 +52,31 @@ def refuse_to_overwrite(folder: Path) -> None:
 class Folder:
     """Holds a run's folder for this process. The scripts' `Run` adds the checkpoint and the curves.
 
-    `inputs` are the labels of what the run learns from besides its flags, and `origin` has fingerprints of their
-    content. Both are part of its identity.
+    `inputs` say what the run learns from besides its flags, and are part of its identity. Overlay pictures count by
+    their label and by their content.
     """
 
-    def __init__(self, args: Any, script: Script, inputs: Settings, origin: Settings) -> None:
+    writer: Any  # TensorBoard's, which the script makes
+
+    def __init__(self, args: Any, script: Script, inputs: Settings) -> None:
         self.args = args
         self.script = script
         self.step = 0
+        self.logged = 0  # the step of the latest point on the losses' curves
+        self.latest: dict[str, int] = {}  # the returns that the progress bar shows
         self.updates = 0
         self.seconds = 0.0
         self.inputs = {"algo": script.name, **inputs}
+        self.origin: Settings = {"code": [], "device": args.device}
+        if isinstance(overlays := inputs.get("overlay"), Overlays):
+            self.inputs["overlay"] = overlays.label
+            self.origin["overlay"] = overlays.fingerprint
         self.code = origins.code_fingerprint(script.path)
         self.config = {"format": files.FORMAT, "presets": script.presets_hash, **self.inputs, **asdict(args)}
-        self.config["origin"] = self.origin = {"code": [], "device": args.device, **origin}
+        self.config["origin"] = self.origin
         self.dir = Path(args.run_dir).expanduser() if args.run_dir else self._default_folder()
+        if getattr(args, "track", False):
+            tracking.check()
         refuse_to_overwrite(self.dir)
         self.lock = files.lock(self.dir)
         self.results = files.read_json(self.dir / "results.json") if (self.dir / "results.json").exists() else {}
@@ -109,8 +124,15 @@ class Folder:
         update = f"at least {limits.least_memory(args) / 1e9:.1f} GB for the updates"
         print(f"memory: {replay_bytes / 1e9:.1f} GB for the replay, {update}" if replay_bytes else f"memory: {update}")
         if self.inputs.get("overlay"):
-            print(f"overlay pictures: {self.inputs['overlay']}")
+            print(f"overlay pictures: {printable(self.inputs['overlay'])}")
         self.warn_of_other_code()
+        self._untrack = tracking.start(self.dir, self.config) if getattr(args, "track", False) else None
+
+    def close(self) -> None:
+        self.writer.close()
+        if self._untrack:
+            self._untrack()
+        self.lock.release()
 
     def _resume(self, load: Callable[[], None]) -> None:
         stored = files.read_json(self.dir / "config.json")
@@ -140,6 +162,18 @@ class Folder:
         """Writes config.json, with any further fingerprints."""
         self.origin |= origin
         files.write_json(self.dir / "config.json", self.config)
+
+    def progress_bar(self) -> tqdm:
+        interval = 1 if sys.stderr.isatty() else 30  # a log file gets fewer lines
+        self.bar = tqdm(total=self.args.total_steps, initial=self.step, unit="step", mininterval=interval)
+        return self.bar
+
+    def log_return(self, name: str, value: Any, success: Any = None) -> None:
+        self.writer.add_scalar(f"charts/{name}", value, self.step)
+        if success not in (None, []):
+            self.writer.add_scalar(f"success/{name}", np.mean(success), self.step)
+        self.latest[name] = round(value)
+        self.bar.set_postfix(self.latest | self.counts(), refresh=False)
 
     def counts(self) -> dict[str, int]:
         return {"frames": self.step * getattr(self.args, "action_repeat", 0), "updates": self.updates}

@@ -1,6 +1,7 @@
 """Refuses settings that could not be learnt from or would not fit, before any work."""
 
 import contextlib
+import ctypes
 import math
 import os
 import resource
@@ -72,6 +73,14 @@ def memory_limit() -> float:
             taken = page * int(Path("/proc/self/statm").read_text().split()[column])  # the libraries count too
             limits.append(limit - taken)
     return min(limits)
+
+
+def keep_freed_memory() -> None:
+    """Tells glibc not to hand large blocks back, or page faults double the time of an update on a CPU."""
+    with contextlib.suppress(OSError):  # another C library
+        glibc = ctypes.CDLL("libc.so.6")
+        glibc.mallopt(-4, 0)  # M_MMAP_MAX
+        glibc.mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
 
 
 def least_memory(args: Any) -> float:

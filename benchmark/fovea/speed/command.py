@@ -72,14 +72,14 @@ def median_time(work: Callable[..., Any], *inputs: Any) -> float:
 def measure(name: str, preset: str, args: Args) -> dict[str, Any]:
     """Means, since SAC's updates alternate between two kinds. The rate is taken in the same process, just after."""
 
-    def build(**changes: bool) -> Workload:
+    def build(learning: bool = True, **changes: bool) -> Workload:
         if name == "baseline":
             return plain_svea(args.device)
         script = importlib.import_module(name)
         settings = script.parse_args(["--preset", preset, "--device", args.device])
         vars(settings).update(buffer_size=1000, **changes)
         script.prepare_torch(0)
-        return workload(name, settings)
+        return workload(name, settings, learning)
 
     if args.device.startswith("cuda:"):
         torch.cuda.set_device(args.device)
@@ -91,18 +91,21 @@ def measure(name: str, preset: str, args: Args) -> dict[str, Any]:
         work = build(compile=args.compile, bf16=args.bf16)
         for _ in range(6):  # a CUDA graph is recorded on a later call than the first
             work.update(work.prepare())
-    preparing, learning = list[float](), list[float]()
-    while not learning or len(learning) % args.updates or sum(preparing + learning) < args.seconds:
-        seconds, batch = timed(work.prepare)
-        preparing.append(seconds)
-        learning.append(timed(work.update, batch)[0])
+    updates = list[float]()
+    while not updates or len(updates) % args.updates or sum(updates) < args.seconds:
+        updates.append(timed(lambda: work.update(work.prepare()))[0])
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    if name == "baseline":
+        preparing = [timed(work.prepare)[0] for _ in updates]
+    else:
+        idle = build(learning=False)
+        preparing = [timed(idle.update, idle.prepare())[0] for _ in updates]
     matrix = torch.rand(*[2048 if args.device == "cpu" else 8192] * 2, device=args.device)
     return {
         "script": name,
         "preset": preset,
-        "updates": len(learning),
-        "seconds": statistics.mean(preparing) + statistics.mean(learning),
+        "updates": len(updates),
+        "seconds": statistics.mean(updates),
         "prepare_seconds": statistics.mean(preparing),
         "gflop": counter.get_total_flops() / 2e9,
         "matmul_gflops": 2 * len(matrix) ** 3 / median_time(torch.mm, matrix, matrix) / 1e9,

@@ -1,4 +1,4 @@
-"""Each script's update, cut out of its main loop and fed random data, in two parts that can be timed apart."""
+"""Each script's own `learn(replay, step)`, fed random data of walker's shapes."""
 
 import importlib
 import itertools
@@ -9,108 +9,74 @@ from typing import Any
 import numpy as np
 import torch
 
-SIZE, STATES, ACTIONS = 84, 24, 6  # walker's
+SIZE, STATES, ACTIONS = 84, 24, 6
 
 
 @dataclass
 class Workload:
-    prepare: Callable[[], Any]  # samples and augments a batch
-    update: Callable[[Any], dict[str, Any]]  # learns from it
+    prepare: Callable[[], Any]  # gives what the next update needs; for a script, only its step
+    update: Callable[[Any], dict[str, Any]]
     networks: torch.nn.Module
 
 
-def workload(name: str, args: Any) -> Workload:
-    script = importlib.import_module(name)
-    return {"drqv2_expert": _expert, "eagle": _eagle, "segnet_pretrain": _segnet}.get(name, _sac)(script, args)
-
-
-def _random(*shape: int) -> np.ndarray:
+def _bytes(*shape: int) -> np.ndarray:
     return torch.randint(256, shape, dtype=torch.uint8).numpy()
 
 
-def _replay(script: Any, args: Any, **columns: Callable[[], Any]) -> Any:
-    replay = script.Replay(args, **{name: draw() for name, draw in columns.items()})
-    for row in range(min(replay.capacity, 1000)):
-        replay.add(row % 125, **{name: draw() for name, draw in columns.items()})
-    return replay
-
-
-OUTCOME: dict[str, Callable[[], Any]] = {
+COLUMNS: dict[str, Callable[[], Any]] = {
+    "state": lambda: torch.randn(STATES),
+    "frame": lambda: _bytes(3, SIZE, SIZE),
+    "mask": lambda: _bytes(SIZE**2 // 8),
+    "label": lambda: 2 * torch.rand(ACTIONS) - 1,
     "action": lambda: 2 * torch.rand(ACTIONS) - 1,
     "reward": lambda: torch.rand(()),
     "terminated": bool,
 }
+# Each learner's class, the size of its input, and its replay's columns.
+LEARNERS = {
+    "drqv2_expert": ("Expert", STATES, "state action reward terminated"),
+    "eagle": ("Eagle", SIZE, "frame label"),
+    "svea": ("SAC", SIZE, "frame action reward terminated"),
+    "dda": ("SAC", SIZE, "frame mask action reward terminated"),
+    "d3a": ("SAC", SIZE, "frame mask action reward terminated"),
+}
 
 
-def _expert(script: Any, args: Any) -> Workload:
-    agent, replay = (
-        script.Expert(STATES, ACTIONS, args),
-        _replay(script, args, state=lambda: torch.randn(STATES), **OUTCOME),
-    )
-    noises = itertools.cycle([0.3, 0.2, 0.1])
-    return Workload(
-        lambda: script.n_step_batch(replay, args.batch_size, args.n_step, args.gamma),
-        lambda batch: agent.update(batch, next(noises)),
-        agent,
-    )
+def workload(name: str, args: Any, learning: bool = True) -> Workload:
+    """The updates half way through a run: after EAGLE's mask has settled, if it does, and with D3A's gate in use.
+
+    Without `learning`, all that is left of an update is its sampling and augmentation.
+    """
+    script = importlib.import_module(name)
+    if name == "segnet_pretrain":
+        agent = script.Trainer(args)
+        frames = torch.from_numpy(_bytes(args.batch_size, 3, SIZE, SIZE))
+        data: Any = {"frames": frames, "labels": frames[:, 0] > 230}
+    else:
+        kind, inputs, columns = LEARNERS[name]
+        agent = getattr(script, kind)(inputs, ACTIONS, args)
+        agent.overlays = _Pictures() if "frame" in columns else None
+        data = _replay(script, args, columns.split())
+    if getattr(args, "mask_steps", 0):
+        agent.cache = script.MaskCache(agent.mask_model, data)
+        agent.cache(torch.arange(data.count))
+    if not learning:
+        agent.update = agent.update_mask = agent.update_student = lambda *_: {}
+    # D3A's gate runs the critic, and reads a value, which the meta device does not have.
+    before_gate = name == "d3a" and (args.device == "meta" or not learning)
+    steps = itertools.count(0 if before_gate else 2 * (args.total_steps // 4))
+    return Workload(lambda: next(steps), lambda step: agent.learn(data, step)[0], getattr(agent, "network", agent))
 
 
-def _eagle(script: Any, args: Any) -> Workload:
-    """With --mask-steps it is the update after the mask has settled, which is most of such a run's."""
-    agent, pool = script.Eagle(SIZE, ACTIONS, args), torch.from_numpy(_random(64, 3, SIZE, SIZE)).to(args.device)
-    replay = _replay(script, args, frame=lambda: _random(3, SIZE, SIZE), label=OUTCOME["action"])
-    cache = script.MaskCache(agent.mask_model, replay) if args.mask_steps else None
-    if cache:  # filled beforehand
-        cache(torch.arange(replay.count))
+class _Pictures:
+    """Noise, so that no thread draws pictures while an update is timed."""
 
-    def prepare() -> Any:
-        batch = script.labelled_batch(replay, args.batch_size, args.frame_stack, cache)
-        return batch, *agent.augment(batch, pool, 0.5)
-
-    def update(prepared: Any) -> dict[str, Any]:
-        batch, clean, mask, images = prepared
-        metrics = {} if cache else agent.update_mask(batch)
-        return metrics | agent.update_student(images, batch["label"], 0.5, clean, mask)
-
-    return Workload(prepare, update, agent)
+    def pool(self, index: int) -> np.ndarray:
+        return np.random.default_rng(index).integers(256, size=(64, 3, SIZE, SIZE), dtype=np.uint8)
 
 
-def _sac(script: Any, args: Any) -> Workload:
-    """The augmentations take turns. D3A's gate runs the critic, so it counts as learning, with the view it selects."""
-    agent, pool = script.SAC(SIZE, ACTIONS, args), torch.from_numpy(_random(64, 3, SIZE, SIZE)).to(args.device)
-    masks = {} if hasattr(args, "aug") else {"mask": lambda: _random(SIZE**2 // 8)}
-    replay = _replay(script, args, frame=lambda: _random(3, SIZE, SIZE), **masks, **OUTCOME)
-    numbers, augs = itertools.count(), itertools.cycle(getattr(args, "augs", ()))
-    gate = script.Gate(args.window, args.quantile) if hasattr(script, "Gate") and args.device != "meta" else None
-
-    def prepare() -> Any:
-        batch = script.shifted_batch(replay, args.batch_size, args.frame_stack, args.n_step, args.gamma)
-        if not masks:
-            return batch, script.strong_view(batch["obs"], args.aug, pool)
-        mask = script.shifted_masks(replay, batch)
-        if hasattr(script, "Gate"):
-            return batch, script.differential_view(batch, mask, next(augs), pool, agent.critic, None)
-        return batch, script.background_view(batch["obs"], mask, next(augs), pool)
-
-    def update(prepared: Any) -> dict[str, Any]:
-        batch, strong = prepared
-        if gate:
-            with torch.no_grad():
-                values = [agent.critic(images, batch["action"]) for images in (batch["obs"], strong)]
-            gate.accepts("conv", script.q_distance(*values).item())
-        return agent.update(batch, strong, next(numbers))
-
-    return Workload(prepare, update, agent)
-
-
-def _segnet(script: Any, args: Any) -> Workload:
-    network = script.SegNet(args.channels)
-    script.to_device(network, args.device)
-    optimizer, frames = script.adam(network, args.lr), torch.from_numpy(_random(args.batch_size, 3, SIZE, SIZE))
-
-    def update(crops: Any) -> dict[str, Any]:
-        loss = script.segmentation_loss(network.logits(crops[0].to(args.device)), crops[1].to(args.device))
-        script.descend(optimizer, loss)
-        return {"loss": loss}
-
-    return Workload(lambda: script.random_crops(frames, frames[:, 0] > 230, args.crop), update, network)
+def _replay(script: Any, args: Any, columns: list[str]) -> Any:
+    replay = script.Replay(args, **{name: COLUMNS[name]() for name in columns})
+    for row in range(min(replay.capacity, 1000)):
+        replay.add(row % 125, **{name: COLUMNS[name]() for name in columns})
+    return replay

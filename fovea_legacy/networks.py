@@ -1,0 +1,84 @@
+"""Networks that no preset uses. Their layers keep their names, so that released checkpoints load."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+class Convolutions(nn.Sequential):
+    def __init__(self, *layers: nn.Module, bf16: bool = False) -> None:
+        super().__init__(*layers)
+        self.bf16 = bf16
+
+    def forward(self, images: Tensor) -> Tensor:
+        if not (self.bf16 and self.training):
+            return super().forward(images)
+        with torch.autocast(images.device.type, torch.bfloat16):
+            return super().forward(images).float()
+
+
+class Student(nn.Module):
+    """EAGLE's student, whose first two layers see each frame alone under --split-frames."""
+
+    def __init__(self, size: int, action_dim: int, args: Any) -> None:
+        super().__init__()
+        shapes = [(32, 3, 2), (32, 3, 1), (32, 3, 1), (32, 3, 1)]  # channels, kernel, stride
+        if args.small_encoder:
+            shapes = [(16, 4, 3), (32, 3, 2), (64, 3, 2), (64, 3, 1)]
+        self.groups = args.frame_stack if args.split_frames else 1
+        layers: list[nn.Module] = []
+        inputs = 3 * args.frame_stack // self.groups
+        for index, (channels, kernel, stride) in enumerate(shapes):
+            if index == 2:  # the frames meet here
+                inputs *= self.groups
+            layers += [nn.Conv2d(inputs, channels, kernel, stride), nn.ReLU(inplace=True)]
+            inputs = channels
+            size = (size - kernel) // stride + 1
+        self.early = Convolutions(*layers[:4], bf16=args.bf16)
+        self.late = Convolutions(*layers[4:], nn.Flatten(), bf16=args.bf16)
+        trunk = nn.Linear(inputs * size**2, args.feature_dim), nn.LayerNorm(args.feature_dim), nn.Tanh()
+        first = nn.Linear(args.feature_dim, args.hidden_dim), nn.ReLU()
+        second = nn.Linear(args.hidden_dim, args.hidden_dim), nn.ReLU()
+        actor = nn.Sequential(*first, *second, nn.Linear(args.hidden_dim, action_dim))
+        self.head = nn.Sequential(*trunk, actor, nn.Tanh())
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return self.from_unit(pixels / 255)
+
+    def from_unit(self, images: Tensor) -> Tensor:
+        features = self.early((images - 0.5).unflatten(1, (self.groups, -1)).flatten(0, 1))
+        return self.head(self.late(features.unflatten(0, (-1, self.groups)).flatten(1, 2)))
+
+
+class Glimpse(nn.Module):
+    """--encoder glimpse: a map of what stands out in a frame, seen through a window centred on it.
+
+    At first, what stands out is an unusual colour, and two convolutions learn to correct that. The window (Gregor et
+    al. 2015) undoes the random shift, so that even an untrained encoder shows the critic the pose.
+    """
+
+    SIDE = 9
+
+    def __init__(self, bf16: bool = False) -> None:
+        super().__init__()
+        self.filters = Convolutions(nn.Conv2d(3, 16, 3, padding=1), nn.ReLU(True), nn.Conv2d(16, 1, 1), bf16=bf16)
+
+    def forward(self, images: Tensor) -> Tensor:  # (B, 3 * frames, H, W) -> (B, (SIDE² + 2) * frames)
+        frames = F.avg_pool2d(images.unflatten(1, (-1, 3)).flatten(0, 1), 3)
+        colors = F.layer_norm(frames, frames.shape[2:], eps=1e-4)
+        correction = self.filters(colors)[:, 0]
+        salience = (colors.square().mean(dim=1).sqrt() - 2 + 0.1 * correction).relu()  # (N, h, w)
+        axis = torch.linspace(-1, 1, frames.shape[-1], device=images.device)
+        weight = salience.square()
+        centre = torch.stack([weight.sum(2) @ axis, weight.sum(1) @ axis], dim=1) / (weight.sum((1, 2))[:, None] + 1e-3)
+        places = centre[..., None] + torch.linspace(-0.55, 0.55, self.SIDE, device=images.device)
+        window = 0.5 * (-50 * (places[..., None] - axis).square()).clamp(min=-20).exp()
+        down, across = window.unbind(1)  # (N, SIDE, h)
+        seen = torch.cat([(down @ salience @ across.mT).flatten(1), 3 * centre], dim=1)
+        seen = seen.unflatten(0, (images.shape[0], -1))
+        return torch.cat([seen[:, -1], 2 * seen.diff(dim=1).flatten(1)], dim=1)  # the newest frame, and the changes
+
+
+CLASSES = {"Student": Student, "Glimpse": Glimpse}
