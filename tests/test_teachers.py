@@ -1,0 +1,84 @@
+"""EAGLE with experts that fovea did not train, and the scripts at other sizes and cameras."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from conftest import train
+
+import dda
+import eagle
+import segnet_pretrain
+from envs import UserError
+
+BRIEF = ("--eval-modes", "train", "--eval-every", 0, "--total-steps", 10)
+
+
+def smoke_args(*words):
+    return eagle.parse_args(["--preset", "smoke", "--device", "cpu", *words])
+
+
+@pytest.mark.parametrize("example", [torch.zeros(4), torch.zeros(1, 4), torch.zeros(5, 4).double()], ids=str)
+def test_a_plain_export_acts_within_the_environments_own_bounds(example, capsys):
+    network = torch.nn.Linear(4, 1).to(example.dtype)
+    network.weight.data[:] = torch.tensor([0, 3.0, 0, 0])
+    network.bias.data[:] = 0.6
+    torch.export.save(torch.export.export(network, (example,)), "mine.pt2")
+    expert, _ = eagle.open_expert("mine.pt2", smoke_args("--env", "InvertedPendulum-v5"))
+    assert expert(np.float32([9, 0.3, 9, 9])) == pytest.approx([0.5])  # 1.5, of the task's 3
+    assert "expert mine.pt2: return" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("inputs", "outputs"), [(7, 1), (5, 3)])
+def test_an_export_of_other_shapes_is_refused_before_any_work(inputs, outputs):
+    torch.export.save(torch.export.export(torch.nn.Linear(inputs, outputs), (torch.zeros(1, inputs),)), "mine.pt2")
+    with pytest.raises(UserError, match=r"state \(5,\) to an action \(1,\)"):
+        train(eagle, "--env", "cartpole_swingup", *BRIEF, "--expert", "mine.pt2")
+    assert not Path("runs").exists()
+
+
+def test_a_callable_labels_the_replay_and_an_edited_one_is_another_teacher(monkeypatch):
+    labels = []
+    monkeypatch.setattr(eagle.Replay, "add", lambda *row, add=eagle.Replay.add, **columns: (
+        labels.append(float(columns["label"][0])), add(*row, **columns)))  # fmt: skip
+    for push in 0.25, 0.5:
+        Path("teacher.py").write_text(f"def act(state):\n    return [{push}]\n")
+        train(eagle, "--env", "cartpole_swingup", *BRIEF, "--no-mask", "--aug", "none", "--expert", "teacher.py:act")
+    assert set(labels) == {0.25, 0.5} and len(list(Path("runs/eagle").glob("*/results.json"))) == 2
+
+
+def test_another_size_and_camera_reach_training_and_the_policy(expert_dir):
+    view = ("--env", "cartpole_swingup", "--image-size", 50, "--camera", 1)
+    train(segnet_pretrain, *view, "--crop", 32, "--total-steps", 2, "--run-dir", "segmenter")
+    train(dda, *view, *BRIEF, "--segmenter", "segmenter", "--run-dir", "dda")
+    train(eagle, *view, *BRIEF, "--expert", expert_dir, "--redraw", "--split-frames", "--run-dir", "eagle")
+    for folder in "dda", "eagle":
+        stored = eagle.read_file(Path(folder, "policy.pt2"))
+        assert (stored["image_size"], stored["camera"]) == (50, "1")
+        assert stored["program"].module()(torch.zeros(1, 9, 50, 50).byte()).shape == (1, 1)
+
+
+@pytest.mark.parametrize("size", [48, 64, 100, 128])
+def test_a_redrawing_students_drawing_fits_its_target_at_any_size(size):
+    student = eagle.RedrawingStudent(size, 2, eagle.Args())
+    images = torch.rand(2, 9, size, size)
+    assert eagle.redrawing_loss(student.draw(images), images, images[:, ::3]) > 0
+    assert student.from_unit(images).shape == (2, 2)
+
+
+def test_a_run_from_before_a_task_had_its_own_camera_keeps_camera_0():
+    words = ("--env", "quadruped_walk", "--run-dir", "run")
+    assert smoke_args(*words).camera not in (None, "0")
+    config = {"format": 1, "algo": "eagle", "presets": "old", **vars(smoke_args(*words))}
+    del config["camera"]
+    Path("run").mkdir()
+    Path("run/config.json").write_text(json.dumps(config))
+    Path("run/checkpoint.pt").touch()
+    assert smoke_args(*words).camera == "0" and eagle.SCRIPT.has_flags_of(config, smoke_args(*words))
+
+
+def test_a_gymnasium_task_is_scored_in_the_modes_that_it_has():
+    assert smoke_args("--env", "Hopper-v5").eval_modes == ("train", "color_hard", "video_hard")
+    assert smoke_args("--env", "Pendulum-v1").eval_modes == ("train",)
