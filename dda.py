@@ -12,8 +12,7 @@ never see a strong augmentation.
     python dda.py --env cartpole_swingup                 # run it again to resume
     python dda.py --env cartpole_swingup --augs conv     # "w/o RA"
 
-Part 1 is the paper, and you can stop after its `main`. Part 2 is what the `quick` preset adds, to
-learn on a CPU. Part 3 is housekeeping.
+Part 1 is the paper: you can stop after `main`. Part 2 is our additions, and Part 3 housekeeping.
 """
 
 import copy
@@ -141,10 +140,11 @@ from torch.utils.tensorboard import SummaryWriter
 import envs
 from envs import Overlays, UserError, cache, episodes, files, gpu, limits, origins, panels
 from envs.cache import produce
-from envs.episodes import Episode, overlay_source
+from envs.episodes import Episode
 from envs.files import FORMAT
 from envs.folders import Folder
 from envs.limits import check_learner
+from envs.overlays import overlay_source, warn_of_skipped
 from envs.scores import report
 from envs.stopping import STOP, exiting, on_stop_signals
 
@@ -692,7 +692,7 @@ def final_evaluation(
         film = run.dir / f"{mode}.mp4"
         return episodes.evaluate(see_and_act, args, mode, args.eval_episodes, film)
 
-    episodes.warn_of_skipped(overlays)
+    warn_of_skipped(overlays)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     report(run, score, renderer=envs.renderer_of(args.env), **notes)

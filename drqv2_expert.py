@@ -10,8 +10,7 @@ schedule.
     python drqv2_expert.py --env walker_walk      # run it again to resume
     python eagle.py --env walker_walk --expert runs/drqv2_expert/<that run>
 
-Part 1 is the paper, and you can stop after its `main`. Part 2 is what the `quick` preset adds, to
-learn on a CPU. Part 3 is housekeeping.
+Part 1 is the paper: you can stop after `main`. Part 2 is our additions, and Part 3 housekeeping.
 """
 
 import copy

@@ -12,8 +12,7 @@ A sparsity penalty drops the rest. The finished policy runs without the mask's n
     python eagle.py --env walker_walk --lam 0.001     # run it again to resume
     python eagle.py --env walker_walk --no-mask       # E+Aug; also --beta 0, --lam 0, --no-ae
 
-Part 1 is the paper, and you can stop after its `main`. Part 2 is what the `quick` preset adds, to
-learn on a CPU. Part 3 is housekeeping.
+Part 1 is the paper: you can stop after `main`. Part 2 is our additions, and Part 3 housekeeping.
 """
 
 import copy
@@ -184,10 +183,11 @@ from envs import (
     teachers,
 )
 from envs.cache import produce
-from envs.episodes import Episode, overlay_source
+from envs.episodes import Episode
 from envs.files import FORMAT
 from envs.folders import Folder
 from envs.limits import check_learner
+from envs.overlays import overlay_source, warn_of_skipped
 from envs.scores import report
 from envs.stopping import STOP, exiting, on_stop_signals
 
@@ -196,8 +196,7 @@ Tensors = dict[str, Tensor]
 # ======================================= Part 1: the paper ========================================
 # Images are (B, 3 * frames, H, W) in [0, 1], and masks are (B, frames, H, W).
 
-# The paper does not say how its norms are scaled, and that decides whether a mask appears. We take
-# each term's mean, and under these factors the paper's β and λ then give a clean mask.
+# The paper leaves its norms' scale open. With means and these factors, its β and λ give a mask.
 CONTROL_SCALE = 0.01
 SPARSITY_SCALE = 5.0
 
@@ -275,9 +274,9 @@ class PaperEagle(nn.Module):
         target = to_unit(shift(batch["next_frame"], batch["offsets"], reach=4))
         model = self.mask_model.train()
         losses = self.losses["mask"](model, source, target, batch["label"], args.sampled_mask)
-        lam = sparsity_weight(args, step)
-        descend(self.optimizers["mask"], attention_loss(losses, args.beta, lam, args.ae))
-        return {f"losses/{name}": loss for name, loss in losses.items()}
+        loss = attention_loss(losses, args.beta, sparsity_weight(args, step), args.ae)
+        descend(self.optimizers["mask"], loss)
+        return {f"losses/{name}": value for name, value in losses.items()}
 
     def augment(self, batch: Tensors, pool: Tensor, progress: float) -> tuple[Tensor, ...]:
         """The shifted observation, its mask, and o_aug of Eq. 6."""
@@ -330,9 +329,10 @@ def main(args: Args) -> None:
             replay.add(0, frame=episode.frame, label=expert(episode.obs["state"]))
         student_turn = episode.number % 2 == 0  # line 15: the two collect alternate episodes
         if student_turn:
-            episode.step(act(agent.student.eval(), episode.obs["pixels"], args.device))
+            action = act(agent.student.eval(), episode.obs["pixels"], args.device)
         else:
-            episode.step(with_noise(expert(episode.obs["state"]), args.expert_noise))
+            action = with_noise(expert(episode.obs["state"]), args.expert_noise)
+        episode.step(action)
         replay.add(episode.age, frame=episode.frame, label=expert(episode.obs["state"]))
         if episode.over:
             name = "episodic_return" if student_turn else "expert_return"
@@ -660,7 +660,7 @@ def final_evaluation(
         film = run.dir / f"{mode}.mp4"
         return episodes.evaluate(see_and_act, args, mode, args.eval_episodes, film)
 
-    episodes.warn_of_skipped(overlays)
+    warn_of_skipped(overlays)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     report(run, score, renderer=envs.renderer_of(args.env), **notes)

@@ -11,6 +11,7 @@ from envs.data import Clips, generated_clips
 from envs.dmc import SuiteEnv
 from envs.errors import UserError
 from envs.fingerprints import fingerprint
+from envs.locations import data_root as data_root  # the release offered it here
 from envs.locations import find_set, list_files
 from envs.overlays import read_picture
 

@@ -140,16 +140,6 @@ def training_env(args: Any) -> gym.Env:
     return pixel_env(args, "train", args.fast_render)
 
 
-def overlay_source(args: Any, size: int) -> envs.Overlays:
-    workers = 0 if args.device == "cpu" else 4  # a GPU uses pictures faster than one core makes them
-    return envs.Overlays(args.overlay_dir, size, args.seed, min(512, args.total_steps), workers)
-
-
-def warn_of_skipped(overlays: envs.Overlays | None) -> None:
-    if overlays and overlays.skipped:
-        print(f"Skipped {len(overlays.skipped)} unreadable overlay pictures, {min(overlays.skipped)} for one.")
-
-
 def evaluate(policy: Policy, args: Any, mode: str, episodes: int, video: Path | None = None) -> dict[str, Any]:
     """Scores a mode. With a `video` it is the final evaluation: standard rendering, and the first episode is filmed."""
     seen: list[np.ndarray] = []

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import cv2
 import numpy as np
@@ -14,7 +15,7 @@ import numpy as np
 from envs import generated
 from envs.errors import UserError
 from envs.fingerprints import fingerprint
-from envs.locations import data_root, expand, find_set, list_files
+from envs.locations import data_root, expand, find_set, list_files, printable
 
 PICTURE_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff"}
 DAVIS_FRAMES = re.compile(r"JPEGImages.(480p|1080p|Full-Resolution)")  # in any copy of DAVIS
@@ -111,6 +112,18 @@ def read_picture(path: str, longest: int | None = None) -> np.ndarray | None:
         shape = [max(1, round(side * scale)) for side in image.shape[1::-1]]
         image = cv2.resize(image, shape, interpolation=cv2.INTER_AREA)
     return cv2.cvtColor(image, cv2.COLOR_BGR2RGB)
+
+
+def overlay_source(args: Any, size: int) -> Overlays:
+    workers = 0 if args.device == "cpu" else 4  # a GPU uses pictures faster than one core makes them
+    return Overlays(args.overlay_dir, size, args.seed, min(512, args.total_steps), workers)
+
+
+def warn_of_skipped(overlays: Overlays | None) -> None:
+    if overlays and overlays.skipped:
+        print(
+            f"Skipped {len(overlays.skipped)} unreadable overlay pictures, {printable(min(overlays.skipped))} for one."
+        )
 
 
 def _random_crop(image: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray:

@@ -11,6 +11,7 @@ import submitit  # noqa: F401  # its import closes earlier log handlers, and abs
 ROOT = Path(__file__).parent.parent
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run in parallel
 os.environ.setdefault("LP_NUM_THREADS", "0")
+os.environ["PIP_IGNORE_REQUIRES_PYTHON"] = "1"  # as `make install` does after Python 3.12
 
 
 @pytest.fixture(autouse=True)

@@ -119,12 +119,16 @@ def test_an_upgraded_script_goes_on_with_its_run_and_says_so(capsys):
     said = capsys.readouterr()
     (folder,) = Path("runs/drqv2_expert").iterdir()
     assert "from step 10" in said.out and said.err.count("trained in part by another version") == 2
-    assert stored(folder)["origin"]["code"] == list(map(origins.code_fingerprint, ["drqv2_expert.py", ROOT / "drqv2_expert.py"]))
+    assert stored(folder)["origin"]["code"] == list(
+        map(origins.code_fingerprint, ["drqv2_expert.py", ROOT / "drqv2_expert.py"])
+    )
 
 
 def test_a_flag_that_is_younger_than_a_finished_run_is_not_written_into_it(capsys):
     train(edited("mine.py"), *BRIEF, "--run-dir", "run")
-    train(edited("mine.py", ("    track: bool", "    cutout: bool = True\n    track: bool")), *BRIEF, "--run-dir", "run")
+    train(
+        edited("mine.py", ("    track: bool", "    cutout: bool = True\n    track: bool")), *BRIEF, "--run-dir", "run"
+    )
     assert "cutout" not in stored("run") and "trained wholly by another version" in capsys.readouterr().err
     wider = edited("mine.py", ("nn.LayerNorm(50), nn.Tanh()), 50", "nn.Linear(50, 60)), 60"))
     before = snapshot("run")
@@ -176,7 +180,9 @@ def test_an_experts_file_is_the_same_from_any_checkout(expert_dir):
     before = Path("run/policy.pt2").read_bytes()
     assert str(ROOT).encode() not in before
     Path("run/policy.pt2").unlink()
-    train(edited("drqv2_expert.py", ('"""DrQ-v2 on simulator', '\n\n"""DrQ-v2 on simulator')), *TASK, "--run-dir", "run")
+    train(
+        edited("drqv2_expert.py", ('"""DrQ-v2 on simulator', '\n\n"""DrQ-v2 on simulator')), *TASK, "--run-dir", "run"
+    )
     assert Path("run/policy.pt2").read_bytes() == before
 
 

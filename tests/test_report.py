@@ -141,8 +141,9 @@ def test_what_decides_no_result_splits_nothing(show):
 
 
 def test_the_report_frees_the_keys_that_the_scripts_free():
-    pattern = re.search(r'^FREE = re.compile\("(.*)"\)', (ROOT / "svea.py").read_text(), re.M)[1]
-    assert set(pattern.split("|")) <= set(folders.FREE.pattern.split("|"))
+    import svea
+
+    assert folders.FREE is svea.SCRIPT.free and not folders.FREE.fullmatch("prior_dir")
 
 
 @pytest.mark.parametrize("name", ["eagle", "drqv2_expert", "svea", "dda", "d3a"])

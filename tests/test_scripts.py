@@ -1,36 +1,75 @@
 """The design's rules for the six scripts."""
 
 import ast
+import importlib
+import itertools
+import shutil
 import subprocess
 import sys
 import tomllib
+from dataclasses import replace
+from pathlib import Path
 
+import copies
 import pytest
+import torch
 from conftest import ROOT, command
+from fovea.speed.workloads import workload
 
 SCRIPTS = ["eagle", "drqv2_expert", "svea", "dda", "d3a", "segnet_pretrain"]
-MAY_DIFFER = {"Args", "main", "PRESETS", "MAY_BE_ZERO", "AT_MOST_ONE"}
-
-
-def definitions(script):
-    source = (ROOT / f"{script}.py").read_text()
-    for node in ast.parse(source).body:
-        if isinstance(node, ast.FunctionDef | ast.ClassDef):
-            start = min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
-            yield node.name, source.splitlines()[start - 1 : node.end_lineno]
-        elif isinstance(node, ast.Assign | ast.AnnAssign):
-            yield ast.unparse(node.targets[0] if isinstance(node, ast.Assign) else node.target), ast.unparse(node)
 
 
 def test_what_has_the_same_name_has_the_same_text():
     first, compared = {}, 0
     for script in SCRIPTS:
-        for name, text in definitions(script):
+        for name, text in copies.definitions(ROOT / f"{script}.py").items():
             owner, wanted = first.setdefault(name, (script, text))
-            if name not in MAY_DIFFER:
-                assert text == wanted, f"{name} differs between {owner}.py and {script}.py"
-                compared += owner != script
+            assert text == wanted, f"{name} differs between {owner}.py and {script}.py: see `make copies`"
+            compared += owner != script
     assert compared > 100
+
+
+def test_an_edit_is_carried_to_the_other_scripts_and_not_to_a_fork(tmp_path):
+    for path in [*ROOT.glob("*.py"), ROOT / "pyproject.toml"]:
+        shutil.copy(path, tmp_path)
+    shutil.copy(ROOT / "dda.py", "mine.py")
+
+    def edit(text):
+        text = text.replace("    return pixels / 255\n", "    # Longer.\n    return pixels / 256\n")
+        return text.replace("if number % 2 == 0:", "if number % 3 == 0:")
+
+    Path("svea.py").write_text(edit((ROOT / "svea.py").read_text()).replace("One update.", "Its own."))
+    copies.main(["svea.py"], tmp_path)
+    for script in set(SCRIPTS) - {"svea"}:
+        assert Path(f"{script}.py").read_text() == edit((ROOT / f"{script}.py").read_text())
+    assert Path("mine.py").read_text() == (ROOT / "dda.py").read_text() != Path("dda.py").read_text()
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_the_method_ends_by_line_350(script):
+    (main,) = (
+        node for node in ast.parse((ROOT / f"{script}.py").read_text()).body if getattr(node, "name", 0) == "main"
+    )
+    assert main.end_lineno <= 350
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_every_number_has_a_range(script):
+    module = importlib.import_module(script)
+    numbers = {name for name, value in vars(module.Args()).items() if type(value) in (int, float)}
+    assert numbers == (module.ABOVE_ZERO | module.MAY_BE_ZERO | module.AT_MOST_ONE) - {"stable_steps"}
+
+
+@pytest.mark.parametrize("script", ["eagle", "svea", "dda", "d3a"])
+def test_no_preset_needs_the_legacy_module(script, monkeypatch):
+    monkeypatch.setitem(sys.modules, "fovea_legacy", None)  # importing it now fails
+    module = importlib.import_module(script)
+    for preset, task in itertools.product(("quick", "smoke"), ("walker_walk", "cartpole_swingup", "rmdb_reach")):
+        args = module.parse_args(["--preset", preset, "--env", task, "--device", "cpu", "--hidden-dim", "8"])
+        work = workload(script, replace(args, buffer_size=20, batch_size=2))
+        assert all(torch.as_tensor(value).isfinite() for value in work.update(work.prepare()).values())
+    with pytest.raises(ImportError):
+        _ = module.Glimpse
 
 
 def test_every_script_is_packaged_and_imports_no_other():
