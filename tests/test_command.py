@@ -98,7 +98,7 @@ def test_a_released_policy_gets_its_shape_from_its_input_and_its_old_camera():
 
 @pytest.mark.parametrize(
     ("env", "mode", "actions", "action_repeat"),
-    [("rmdb_reach", "test1", 3, 25), ("dogb_drawer", "scenarios", 9, 250), ("walker_walk", "video_easy", 6, 500)],
+    [("rmdb_reach", "test1", 2, 25), ("dogb_drawer", "scenarios", 9, 250), ("walker_walk", "video_easy", 6, 500)],
 )
 def test_an_episode_is_the_same_whether_those_before_it_were_played_or_skipped(env, mode, actions, action_repeat):
     found = released_policy(env, actions=actions, action_repeat=action_repeat)
