@@ -5,20 +5,14 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
-from envs import episodes, simulated
+from envs import dmc, episodes
 from fovea import workers
 from fovea.policy import Policy, find, network
 
 
-def plain_camera(canvas: Any) -> Any:
-    from dm_control.mujoco import Camera
-
-    return Camera(canvas.physics, canvas.size, canvas.size, canvas.camera_id)
-
-
 def plain_way(policy: Policy, mode: str, count: int) -> tuple[float, list[float]]:
     """Seconds and returns. Give it a process of its own. Its start is not timed, as a script has already started."""
-    simulated.Canvas._new_camera = plain_camera  # type: ignore[method-assign, assignment]
+    del dmc.SuiteEnv._new_camera  # which makes shadows faster; without it the camera is dm_control's own
     network(policy.file)
     with policy.open(mode) as env:
         started = time.perf_counter()
