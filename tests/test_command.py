@@ -46,14 +46,14 @@ def run(trained):
 
 
 class Probe(torch.nn.Module):
-    """Its actions depend on one pixel of the oldest frame."""
+    """Its actions depend on one pixel of the oldest frame. Like our small encoders, it works in place."""
 
     def __init__(self, actions):
         super().__init__()
         self.actions = actions
 
     def forward(self, pixels):
-        return (pixels.to(torch.float32).div_(255)[:, :1, 20, 60] - 0.5).repeat(1, self.actions)
+        return pixels.to(torch.float32).div_(255)[:, :1, 20, 60].exp().sub_(1.5).repeat(1, self.actions) / 2
 
 
 def released_policy(env, frames=2, actions=1, size=84, action_repeat=250):
@@ -160,9 +160,22 @@ def test_show_lays_out_each_mode_with_the_runs_own_mask(run):
     assert cv2.VideoCapture(str(show.main(show.Args("run", **flags)))).get(cv2.CAP_PROP_FRAME_COUNT) == 3
 
 
+class Red(torch.nn.Module):
+    def forward(self, frames):
+        return frames[:, 0] > 100
+
+
+def test_the_mask_of_dda_is_its_segmenters_on_the_newest_frame(run):
+    files.write_json(run / "config.json", read(run / "config.json") | {"segmenter": None})
+    pixels = np.zeros((6, 84, 84), np.uint8)
+    pixels[0, 1, 2] = pixels[3, 30, 40] = 255
+    torch.export.save(torch.export.export(Red(), (torch.as_tensor(pixels[None, :3]),)), run / "segnet_pretrain.pt2")
+    assert np.argwhere(views.mask_view(policy.find("run"), None)(pixels)[..., 0]).tolist() == [[30, 40]]
+
+
 def test_saliency_is_on_the_pixel_that_the_action_depends_on():
     saliency = views.Saliency(released_policy("cartpole_swingup", actions=4).file).of(np.zeros((6, 84, 84), np.uint8))
-    assert np.argwhere(saliency).tolist() == [[20, 60]] and saliency.max() == pytest.approx(2 / 255)
+    assert np.argwhere(saliency).tolist() == [[20, 60]] and saliency.max() == pytest.approx(1 / 255)
 
 
 def test_the_onnx_file_acts_as_the_policy_does_and_is_not_written_otherwise(run, monkeypatch):

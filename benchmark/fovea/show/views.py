@@ -2,6 +2,7 @@
 
 import importlib.util
 import sys
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -82,7 +83,9 @@ class Saliency:
     """How much the action changes with each pixel: the norm of its Jacobian over actions, colours and frames."""
 
     def __init__(self, file: Path) -> None:
-        self.network = program(file).module()
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)
+            self.network = program(file).run_decompositions({}).module()  # without its operations in place
         for node in list(self.network.graph.nodes):  # gradients need floats, where the export insists on uint8
             if node.target is torch.ops.aten._assert_tensor_metadata.default:
                 self.network.graph.erase_node(node)
@@ -96,7 +99,7 @@ class Saliency:
             rows = [torch.autograd.grad(value, images, retain_graph=True)[0] for value in action]
         except RuntimeError as error:
             raise UserError("This policy has no gradient with respect to its pixels. Add --no-saliency.") from error
-        return torch.cat(rows).norm(dim=(0, 1)).numpy()
+        return torch.cat(rows).nan_to_num(0, 0, 0).norm(dim=(0, 1)).numpy()
 
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
         """A heat map over the darkened frame, scaled to each frame's own largest value."""
