@@ -151,7 +151,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 }  # fmt: skip
 
 try:
-    from envs import flags
+    from envs import UserError, flags
 except ImportError as error:
     raise SystemExit(f"error: {error}. Install fovea, or rename your own `envs`.") from None
 
@@ -169,19 +169,7 @@ from torch.optim import Optimizer
 from torch.utils.tensorboard import SummaryWriter
 
 import envs
-from envs import (
-    Overlays,
-    UserError,
-    cache,
-    episodes,
-    experts,
-    files,
-    gpu,
-    limits,
-    origins,
-    panels,
-    teachers,
-)
+from envs import Overlays, cache, episodes, experts, files, gpu, limits, origins, panels, teachers
 from envs.cache import produce
 from envs.episodes import Episode
 from envs.files import FORMAT
@@ -196,7 +184,8 @@ Tensors = dict[str, Tensor]
 # ======================================= Part 1: the paper ========================================
 # Images are (B, 3 * frames, H, W) in [0, 1], and masks are (B, frames, H, W).
 
-# The paper leaves its norms' scale open. With means and these factors, its β and λ give a mask.
+# The paper does not say how its norms are scaled, and that decides whether a mask appears. We take
+# each term's mean, and under these factors the paper's β and λ then give a clean mask.
 CONTROL_SCALE = 0.01
 SPARSITY_SCALE = 5.0
 
@@ -1185,9 +1174,8 @@ class Run(Folder):
             parameter.data = parameter.clone(memory_format=torch.contiguous_format)
         batch = torch.from_numpy(np.stack([example, example]))  # a batch of one would stay fixed
         program = torch.export.export(network, (batch,), dynamic_shapes=[{0: Dim.DYNAMIC}])
-        for node in program.graph.nodes:  # these would tie the file to this checkout
-            node.meta.pop("stack_trace", None)
-            node.meta.pop("from_node", None)
+        for node in program.graph.nodes:  # the rest would tie the file to this checkout
+            node.meta = {key: node.meta[key] for key in node.meta if key == "val"}
         about |= {"format": FORMAT, "algo": ALGO, "env": self.args.env}
         with files.replacing(self.dir / name) as file:
             torch.export.save(program, file, extra_files={"fovea.json": json.dumps(about)})

@@ -115,7 +115,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 }  # fmt: skip
 
 try:
-    from envs import flags
+    from envs import UserError, flags
 except ImportError as error:
     raise SystemExit(f"error: {error}. Install fovea, or rename your own `envs`.") from None
 
@@ -132,7 +132,7 @@ from torch.optim import Optimizer
 from torch.utils.tensorboard import SummaryWriter
 
 import envs
-from envs import Overlays, UserError, episodes, files, gpu, limits, panels
+from envs import Overlays, episodes, files, gpu, limits, panels
 from envs.episodes import Episode
 from envs.files import FORMAT
 from envs.folders import Folder
@@ -892,9 +892,8 @@ class Run(Folder):
             parameter.data = parameter.clone(memory_format=torch.contiguous_format)
         batch = torch.from_numpy(np.stack([example, example]))  # a batch of one would stay fixed
         program = torch.export.export(network, (batch,), dynamic_shapes=[{0: Dim.DYNAMIC}])
-        for node in program.graph.nodes:  # these would tie the file to this checkout
-            node.meta.pop("stack_trace", None)
-            node.meta.pop("from_node", None)
+        for node in program.graph.nodes:  # the rest would tie the file to this checkout
+            node.meta = {key: node.meta[key] for key in node.meta if key == "val"}
         about |= {"format": FORMAT, "algo": ALGO, "env": self.args.env}
         with files.replacing(self.dir / name) as file:
             torch.export.save(program, file, extra_files={"fovea.json": json.dumps(about)})

@@ -69,9 +69,9 @@ def test_a_replay_past_ulimit_is_refused():
 
 
 def test_running_out_of_memory_is_one_line_and_other_errors_keep_their_traceback():
-    with pytest.raises(SystemExit, match="This machine ran out of memory. Lower --batch-size"), exiting():
+    with pytest.raises(SystemExit, match=r"This machine ran out of memory. Lower --batch-size"), exiting():
         torch.empty(2**60, dtype=torch.uint8)
-    with pytest.raises(SystemExit, match="The GPU ran out of memory. Lower --batch-size"), exiting():
+    with pytest.raises(SystemExit, match=r"The GPU ran out of memory. Lower --batch-size"), exiting():
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 20.00 MiB.")
     with pytest.raises(RuntimeError, match="size"), exiting():
         torch.ones(2) + torch.ones(3)

@@ -23,14 +23,17 @@ def _bytes(*shape: int) -> np.ndarray:
     return torch.randint(256, shape, dtype=torch.uint8).numpy()
 
 
+OUTCOME: dict[str, Callable[[], Any]] = {
+    "action": lambda: 2 * torch.rand(ACTIONS) - 1,
+    "reward": lambda: torch.rand(()),
+    "terminated": bool,
+}
 COLUMNS: dict[str, Callable[[], Any]] = {
     "state": lambda: torch.randn(STATES),
     "frame": lambda: _bytes(3, SIZE, SIZE),
     "mask": lambda: _bytes(SIZE**2 // 8),
-    "label": lambda: 2 * torch.rand(ACTIONS) - 1,
-    "action": lambda: 2 * torch.rand(ACTIONS) - 1,
-    "reward": lambda: torch.rand(()),
-    "terminated": bool,
+    "label": OUTCOME["action"],
+    **OUTCOME,
 }
 # Each learner's class, the size of its input, and its replay's columns.
 LEARNERS = {
