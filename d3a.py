@@ -3,12 +3,13 @@
 "Focus on Primary: Differential Diverse Data Augmentation for Generalization in Visual Reinforcement
 Learning", anonymous, section 4.4 and Appendix B.
 
-DDA never changes the robot, so it fails when the robot's colour does. D3A passes the primary pixels
-through a random convolution, and the background through one of eight augmentations. It also
-measures how far that augmentation, with no mask, moves the critic's values. If that is less than
-for three quarters of the recent batches, the augmentation has kept the observation's meaning and is
-used on the whole image. The rest is SVEA: the critic regresses on one target from the shifted
-observation and from that copy, while the target and the actor never see a strong augmentation.
+A frozen segmenter (segnet_pretrain.py) marks the robot's pixels as primary. DDA (dda.py) never
+changes them, so it fails when the robot's colour does. D3A passes them through a random
+convolution, and the background through one of eight augmentations. It also measures how far that
+augmentation, with no mask, moves the critic's values. If the distance is among the smallest quarter
+of recent batches', the observation has kept its meaning, and the whole image is augmented. The rest
+is SVEA (svea.py): the critic regresses on one target from the shifted observation and from that
+copy, while the target and the actor never see a strong augmentation.
 
     python d3a.py --env cartpole_swingup                     # run it again to resume
     python d3a.py --env cartpole_swingup --quantile never    # "w/o SI"
@@ -49,7 +50,7 @@ class Args:
     device: str = "auto"  # cpu, cuda or cuda:N
     run_dir: str | None = None  # the run's folder; by default under runs/, named for the settings
 
-    # The paper: soft actor-critic (Table 2)
+    # The paper: soft actor-critic (Table 2, and DMC-GB's where it is silent)
     total_steps: int = 500_000  # agent steps
     action_repeat: int = 4  # simulator frames to an agent step
     frame_stack: int = 3  # frames in an observation
@@ -73,7 +74,7 @@ class Args:
     segmenter: str | None = None  # a run folder or its segmenter.pt2; by default one is trained
     quantile: Literal["quartile", "median", "never"] = "quartile"  # ε among the recent distances
     window: int = 40  # l, how many recent distances are kept
-    stable_steps: int | None = None  # T_s, the steps before the gate; by default a fifth of the run
+    stable_steps: int | None = None  # T_s, the updates before the gate; by default a fifth of all
 
     # Checkpoints, evaluation and speed
     checkpoint_every: int = 10_000  # steps between checkpoints
@@ -170,7 +171,7 @@ def q_distance(q: Tensor, q_augmented: Tensor) -> Tensor:
 
 
 class PaperGate:
-    """Eq. 4: accepts a distance below ε, a quantile of the latest ones, once its window is full."""
+    """Eq. 4: accepts a distance below ε, a quantile of the latest ones, this one included."""
 
     def __init__(self, window: int, quantile: str) -> None:
         self.window = window
@@ -237,7 +238,7 @@ class PaperSAC(nn.Module):
         self.optimizers["temperature"] = adam(self.log_alpha, args.temperature_lr, beta1=0.5)
         self.losses = {"critic": compiled(self.critic_losses, args)}
         self.losses["actor"] = compiled(self.actor_losses, args)
-        self.gate = Gate(args.window, args.quantile)
+        self.gate = Gate(args.window, args.quantile)  # PaperGate, with its curves
 
     def learn(self, replay: "Replay", step: int) -> tuple[Tensors, tuple[Tensor, ...]]:
         """One update. Returns the metrics, and the views for panel.png."""
@@ -249,7 +250,8 @@ class PaperSAC(nn.Module):
         stable_steps = args.total_steps // 5 if args.stable_steps is None else args.stable_steps
         gate = self.gate if step >= stable_steps else None
         strong = differential_view(batch, mask, aug, pool, self.critic, gate)
-        return self.update(batch, strong, step) | self.gate.metrics(), (batch["obs"], mask, strong)
+        metrics = self.update(batch, strong, step)
+        return metrics | self.gate.metrics(), (batch["obs"], mask, strong)
 
     def update(self, batch: Tensors, strong: Tensor | None, number: int) -> Tensors:
         """`strong` is the augmented stream. Actor, α and target move at every second update."""
@@ -301,7 +303,8 @@ def main(args: Args) -> None:
     agent = SAC(pixels.shape[-1], len(no_action), args, overlays)  # PaperSAC, with Part 2
     policy = MeanPolicy(agent.critic.convs, agent.actor)
     outcome = dict(action=no_action, reward=np.float32(0), terminated=False)
-    replay = Replay(args, frame=pixels[-3:], mask=np.packbits(pixels[0]), **outcome)
+    no_mask = np.packbits(np.zeros_like(pixels[0]))
+    replay = Replay(args, frame=pixels[-3:], mask=no_mask, **outcome)
     episode = Episode(env)
     run, segmenter = start_run(args, agent, replay, episode)
 
@@ -955,11 +958,11 @@ class Run(Folder):
                 yield self.step
                 self.seconds = time.monotonic() - started
                 self.bar.update()
-                if STOP.is_set():
-                    self.stop()
                 if self.step % self.args.checkpoint_every == 0 or self.step == total:
                     self.save()
-        shutil.rmtree(self.dir / "replay", ignore_errors=True)
+                if STOP.is_set():
+                    self.stop()
+        self.delete_replay()
 
     def stop(self) -> None:
         self.save()
@@ -1054,7 +1057,7 @@ class Gate(PaperGate):
 
 
 def start_run(args: Args, agent: SAC, replay: Replay, episode: Episode) -> tuple[Run, nn.Module]:
-    """Opens or resumes the run and finds its segmenter. A given one is checked before all else."""
+    """Opens or resumes the run and finds its segmenter. A given one is checked first."""
     size = replay.columns["frame"].shape[-1]
     path = cache.stored_program(args.segmenter, "segmenter.pt2")
     given = load_segmenter(path, size, args) if path else None

@@ -48,7 +48,7 @@ class Args:
     device: str = "auto"  # cpu, cuda or cuda:N
     run_dir: str | None = None  # the run's folder; by default under runs/, named for the settings
 
-    # The paper: soft actor-critic (Table 2)
+    # The paper: soft actor-critic (Table 2, and DMC-GB's where it is silent)
     total_steps: int = 500_000  # agent steps
     action_repeat: int = 4  # simulator frames to an agent step
     frame_stack: int = 3  # frames in an observation
@@ -260,7 +260,8 @@ def main(args: Args) -> None:
     agent = SAC(pixels.shape[-1], len(no_action), args, overlays)  # PaperSAC, with Part 2
     policy = MeanPolicy(agent.critic.convs, agent.actor)
     outcome = dict(action=no_action, reward=np.float32(0), terminated=False)
-    replay = Replay(args, frame=pixels[-3:], mask=np.packbits(pixels[0]), **outcome)
+    no_mask = np.packbits(np.zeros_like(pixels[0]))
+    replay = Replay(args, frame=pixels[-3:], mask=no_mask, **outcome)
     episode = Episode(env)
     run, segmenter = start_run(args, agent, replay, episode)
 
@@ -913,11 +914,11 @@ class Run(Folder):
                 yield self.step
                 self.seconds = time.monotonic() - started
                 self.bar.update()
-                if STOP.is_set():
-                    self.stop()
                 if self.step % self.args.checkpoint_every == 0 or self.step == total:
                     self.save()
-        shutil.rmtree(self.dir / "replay", ignore_errors=True)
+                if STOP.is_set():
+                    self.stop()
+        self.delete_replay()
 
     def stop(self) -> None:
         self.save()
@@ -994,7 +995,7 @@ def updates_due(run: Run) -> Iterator[int]:
 
 
 def start_run(args: Args, agent: SAC, replay: Replay, episode: Episode) -> tuple[Run, nn.Module]:
-    """Opens or resumes the run and finds its segmenter. A given one is checked before all else."""
+    """Opens or resumes the run and finds its segmenter. A given one is checked first."""
     size = replay.columns["frame"].shape[-1]
     path = cache.stored_program(args.segmenter, "segmenter.pt2")
     given = load_segmenter(path, size, args) if path else None

@@ -265,8 +265,8 @@ def main(args: Args) -> None:
     about = dict(input="state", seed=args.seed, action_repeat=args.action_repeat)
     run.export("policy.pt2", expert.actor, state, **about)
     actor = read_file(run.dir / "policy.pt2")["program"].module()
-    score = functools.partial(evaluate_states, actor, replace(args, device="cpu"))
-    report(run, lambda mode: score(args.eval_episodes), overlay=None, renderer=None)
+    play = functools.partial(evaluate_states, actor, replace(args, device="cpu"))
+    report(run, lambda mode: play(args.eval_episodes), overlay=None, renderer=None)
 
 
 # -------------------------------------------- Networks --------------------------------------------
@@ -626,11 +626,11 @@ class Run(Folder):
                 yield self.step
                 self.seconds = time.monotonic() - started
                 self.bar.update()
-                if STOP.is_set():
-                    self.stop()
                 if self.step % self.args.checkpoint_every == 0 or self.step == total:
                     self.save()
-        shutil.rmtree(self.dir / "replay", ignore_errors=True)
+                if STOP.is_set():
+                    self.stop()
+        self.delete_replay()
 
     def stop(self) -> None:
         self.save()

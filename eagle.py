@@ -10,7 +10,7 @@ from the new frame, and to predict the expert's action only what matters to cont
 A sparsity penalty drops the rest. The finished policy runs without the mask's networks.
 
     python eagle.py --env walker_walk --lam 0.001     # run it again to resume
-    python eagle.py --env walker_walk --no-mask       # E+Aug; also --beta 0, --lam 0, --no-ae
+    python eagle.py --env walker_walk --no-mask       # an ablation; also --beta 0, --lam 0, --no-ae
 
 Part 1 is the paper: you can stop after `main`. Part 2 is our additions, and Part 3 housekeeping.
 """
@@ -45,7 +45,7 @@ class Args:
     run_dir: str | None = None  # the run's folder; by default under runs/, named for the settings
     expert: str | None = None  # a run folder, .pt2 or module:callable; by default one is trained
 
-    # The paper: the student (Table 6)
+    # The paper: the student (Table 6, and DrQ-v2's where it is silent)
     total_steps: int = 500_000  # agent steps
     action_repeat: int = 2  # simulator frames to an agent step
     frame_stack: int = 3  # frames in an observation
@@ -93,7 +93,7 @@ class Args:
     bf16: bool = False  # train the policy's convolutions in bfloat16
 
     # Part 2: other masks and students
-    lam_scale: float = 1.0  # multiplies λ where little moves between frames, as on RMDB and DOGB
+    lam_scale: float = 1.0  # ours: multiplies λ where little moves, as on RMDB and DOGB
     sharpen_mask: bool = False  # ours: mask values from 0.2 to 0.7 are stretched over 0 to 1
     keypoints: bool = False  # ours: the student acts on where its filters respond
     tight_mask: bool = False  # ours: the mask is cut to the pixel by the colours that it keeps
@@ -182,7 +182,8 @@ from envs.stopping import STOP, exiting, on_stop_signals
 Tensors = dict[str, Tensor]
 
 # ======================================= Part 1: the paper ========================================
-# Images are (B, 3 * frames, H, W) in [0, 1], and masks are (B, frames, H, W).
+# Images are (B, 3 * frames, H, W) in [0, 1]: RGB frames, the newest last. Masks are
+# (B, frames, H, W), and near 1 on what is kept.
 
 # The paper does not say how its norms are scaled, and that decides whether a mask appears. We take
 # each term's mean, and under these factors the paper's β and λ then give a clean mask.
@@ -211,12 +212,12 @@ def mask_losses(
         "rec": F.mse_loss(model.decoder(z_blended), target),  # Eq. 2
         "ae": F.mse_loss(model.decoder(z_target), target),  # Eq. 3
         "ctl": F.mse_loss(model.control(kept), label),  # Eq. 4
-        "sps": m_target.mean(),
+        "sps": m_target.mean(),  # ‖m‖₁ of Eq. 5
     }
 
 
 def attention_loss(losses: Tensors, beta: float, lam: float, ae: bool) -> Tensor:
-    """Eq. 5."""
+    """Eq. 5, the whole loss of the mask and the networks around it."""
     loss = losses["rec"] + losses["ae"] if ae else losses["rec"]
     return loss + beta * CONTROL_SCALE * losses["ctl"] + lam * SPARSITY_SCALE * losses["sps"]
 
@@ -232,6 +233,12 @@ def distillation_loss(action: Tensor, label: Tensor) -> Tensor:
 
 
 class PaperEagle(nn.Module):
+    """The student, the mask's networks, and their updates.
+
+    Four helpers serve Part 2. For the paper, `make_student` gives a `PaperStudent`,
+    `sparsity_weight` gives λ, `weighted_sum` gives Eq. 7 alone, and `with_noise` adds none.
+    """
+
     def __init__(self, size: int, action_dim: int, args: Args, overlays: Any = None) -> None:
         super().__init__()
         self.args = args
@@ -248,7 +255,8 @@ class PaperEagle(nn.Module):
         """Algorithm 1, lines 18 to 21. Returns the losses, and the views for panel.png."""
         args = self.args
         progress = step / args.total_steps
-        pool = current_pool(self.overlays, step // args.update_every * args.batch_size, args.device)
+        samples_so_far = step // args.update_every * args.batch_size
+        pool = current_pool(self.overlays, samples_so_far, args.device)  # pictures to overlay
         batch = self.sample(replay, step)
         losses = self.update_mask(batch, step) if args.mask else {}
         obs, mask, augmented = self.augment(batch, pool, progress)
@@ -256,7 +264,10 @@ class PaperEagle(nn.Module):
         return losses, (obs, mask, augmented)
 
     def update_mask(self, batch: Tensors, step: float = math.inf) -> Tensors:
-        """One step on Eq. 5. The frames share a shift; otherwise the background seems to move."""
+        """One step on Eq. 5.
+
+        Both frames get the same random shift; otherwise the background would seem to move.
+        """
         args = self.args
         batch = {name: column[: args.mask_batch_size] for name, column in batch.items()}
         source = to_unit(shift(batch["obs"][:, -3:], batch["offsets"], reach=4))
@@ -519,6 +530,7 @@ def labelled_batch(
     rows = replay.sample(batch_size, frame_stack)
     stacks = replay.stacks(rows, frame_stack)
     batch = {
+        "stacks": stacks,
         "obs": replay.get("frame", stacks).flatten(1, 2),
         "next_frame": replay.get("frame", rows + 1),
         "label": replay.get("label", rows),
@@ -675,7 +687,7 @@ def score_mask(agent: PaperEagle) -> dict[str, float]:
 
 
 # ===================================== Part 2: our additions ======================================
-# Each is behind a flag that `paper` leaves off. docs/eagle.md says what each is worth.
+# Each is behind a flag. `paper` sets only --lam-scale. See docs/eagle.md.
 
 REDRAWING_SCALE = 100.0  # most of a drawing is black, so its loss is small beside Eq. 7's
 
@@ -684,10 +696,11 @@ class Eagle(PaperEagle):
     cache: "MaskCache | None" = None
 
     def sample(self, replay: Replay, step: int) -> Tensors:
-        if not (self.args.mask and 0 < self.args.mask_steps < step):
-            return super().sample(replay, step)
-        self.cache = self.cache or MaskCache(self.mask_model, replay)
-        return labelled_batch(replay, self.args.batch_size, self.args.frame_stack, self.cache)
+        batch = super().sample(replay, step)
+        if self.args.mask and 0 < self.args.mask_steps < step:
+            self.cache = self.cache or MaskCache(self.mask_model, replay)
+            batch["mask"] = self.cache(batch["stacks"])
+        return batch
 
     def update_mask(self, batch: Tensors, step: float = math.inf) -> Tensors:
         if "mask" in batch:  # it has stopped learning
@@ -1110,11 +1123,11 @@ class Run(Folder):
                 yield self.step
                 self.seconds = time.monotonic() - started
                 self.bar.update()
-                if STOP.is_set():
-                    self.stop()
                 if self.step % self.args.checkpoint_every == 0 or self.step == total:
                     self.save()
-        shutil.rmtree(self.dir / "replay", ignore_errors=True)
+                if STOP.is_set():
+                    self.stop()
+        self.delete_replay()
 
     def stop(self) -> None:
         self.save()
@@ -1182,7 +1195,7 @@ class Run(Folder):
 
 
 def start_run(args: Args, agent: Eagle, replay: Replay, episode: Episode) -> tuple[Run, Callable]:
-    """Opens or resumes the run and finds its expert. A given one is checked before all else."""
+    """Opens or resumes the run and finds its expert. A given one is checked first."""
     expert, given = open_expert(args.expert, args) if args.expert else (None, None)
     parts = {"networks": agent, **agent.optimizers, "episode": episode}
     run = Run(args, parts, replay, overlay=agent.overlays, expert_sha1=given)

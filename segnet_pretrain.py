@@ -19,7 +19,6 @@ import importlib
 import itertools
 import json
 import math
-import shutil
 import sys
 import time
 from collections.abc import Iterator
@@ -369,11 +368,11 @@ class Run(Folder):
                 yield self.step
                 self.seconds = time.monotonic() - started
                 self.bar.update()
-                if STOP.is_set():
-                    self.stop()
                 if self.step % self.args.checkpoint_every == 0 or self.step == total:
                     self.save()
-        shutil.rmtree(self.dir / "replay", ignore_errors=True)
+                if STOP.is_set():
+                    self.stop()
+        self.delete_replay()
 
     def stop(self) -> None:
         self.save()

@@ -44,7 +44,7 @@ class Args:
     device: str = "auto"  # cpu, cuda or cuda:N
     run_dir: str | None = None  # the run's folder; by default under runs/, named for the settings
 
-    # The paper: soft actor-critic (Table 2)
+    # The paper: soft actor-critic (Table 2, and DMC-GB's where it is silent)
     total_steps: int = 500_000  # agent steps
     action_repeat: int = 4  # simulator frames to an agent step
     frame_stack: int = 3  # frames in an observation
@@ -828,11 +828,11 @@ class Run(Folder):
                 yield self.step
                 self.seconds = time.monotonic() - started
                 self.bar.update()
-                if STOP.is_set():
-                    self.stop()
                 if self.step % self.args.checkpoint_every == 0 or self.step == total:
                     self.save()
-        shutil.rmtree(self.dir / "replay", ignore_errors=True)
+                if STOP.is_set():
+                    self.stop()
+        self.delete_replay()
 
     def stop(self) -> None:
         self.save()

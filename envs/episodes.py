@@ -172,7 +172,8 @@ def log_evaluation(run: Any, policy: Policy) -> None:
 def play_states(policy: Policy, args: Any, episodes: int) -> dict[str, Any]:
     """Scores a policy that reads states, with nothing rendered."""
     with state_env(args) as env:
-        return scores([play(env, policy) for _ in range(episodes)], env)
+        score = scores([play(env, policy) for _ in range(episodes)], env)
+    return score
 
 
 def mask_on_robot(mask_of: Callable[[np.ndarray], np.ndarray], policy: Policy, args: Any) -> dict[str, float]:

@@ -11,6 +11,7 @@ from typing import IO, Any
 from filelock import BaseFileLock, FileLock, Timeout
 
 from envs.errors import UserError
+from envs.stopping import OUT_OF_MEMORY
 
 FORMAT = 1  # of every file that a run stores
 
@@ -35,9 +36,11 @@ def reading(path: Path) -> Iterator[None]:
     """Names the file when its reader fails, which each reader does in its own ways."""
     try:
         yield
-    except UserError:
+    except (UserError, MemoryError):
         raise
     except Exception as error:
+        if OUT_OF_MEMORY.search(str(error)):  # the file is not at fault
+            raise
         raise UserError(f"{path} is missing, damaged or not from fovea. Restore it, or train it anew.") from error
 
 

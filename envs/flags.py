@@ -42,6 +42,9 @@ class Script:
     presets: dict[str, Settings]
     free: re.Pattern[str] = FREE
 
+    def __post_init__(self) -> None:
+        self.source = Path(self.path).read_bytes()  # as it was imported: the file may be edited before a run begins
+
     @property
     def name(self) -> str:
         """A copy of a script reports under its own name."""
@@ -113,7 +116,9 @@ class Script:
         """The runs in default folders that have these settings."""
         start = file_name(f"{args.env}_{args.preset}_seed{args.seed}_")
         configs = (stored_config(folder) for folder in Path("runs", self.name).glob(f"{start}*"))
-        return [config for config in configs if config and self.has_flags_of(config, args)]
+        paths = {name: getattr(args, name, None) for name in ("expert", "segmenter", "overlay_dir")}
+        alike = (config for config in configs if config and self.has_flags_of(config, args))
+        return [config for config in alike if all(config.get(name) == path for name, path in paths.items())]
 
     def earlier_preset(self, run_dir: str | None, env: str, preset: str) -> Settings:
         """A run that began when the presets were different keeps the settings that it began with."""

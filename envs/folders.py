@@ -1,9 +1,10 @@
 """A run's folder: which one a command gets, whether it may write there, and the record of what made the run."""
 
+import contextlib
 import hashlib
 import itertools
 import json
-import shutil
+import re
 import sys
 from collections.abc import Callable
 from dataclasses import asdict
@@ -19,6 +20,7 @@ from envs.errors import UserError
 from envs.flags import Script, Settings, file_name, stored_config
 from envs.locations import printable
 from envs.overlays import Overlays
+from envs.stopping import OUT_OF_MEMORY
 
 OUR_SCRIPTS = ("eagle", "drqv2_expert", "svea", "dda", "d3a", "segnet_pretrain")
 PRODUCTS = ("results.json", "policy.pt2", "segmenter.pt2")
@@ -26,7 +28,7 @@ OTHER_FILES = (
     *("config.json", "checkpoint.pt", "replay", "timing.json", "image_set.pt"),
     *("drqv2_expert.pt2", "segnet_pretrain.pt2", "panel.png", "examples.png", "*.mp4"),
 )
-UNKNOWN = "unknown"  # the code of a run that began before code was recorded
+UNKNOWN = "unknown"  # the code or pictures of a run that began before they were recorded
 
 
 def first_match(plain: Path, suits: Callable[[Settings], bool]) -> Path:
@@ -71,7 +73,7 @@ class Folder:
         if isinstance(overlays := inputs.get("overlay"), Overlays):
             self.inputs["overlay"] = overlays.label
             self.origin["overlay"] = overlays.fingerprint
-        self.code = origins.code_fingerprint(script.path)
+        self.code = origins.source_fingerprint(script.source)
         self.config = {"format": files.FORMAT, "presets": script.presets_hash, **self.inputs, **asdict(args)}
         self.config["origin"] = self.origin
         self.dir = Path(args.run_dir).expanduser() if args.run_dir else self._default_folder()
@@ -93,14 +95,14 @@ class Folder:
 
     def _continues(self, stored: Settings) -> bool:
         """An upgrade changes our own scripts too, so only in a fork is other code known to be another method."""
-        same_code = stored.get("origin", {}).get("code", [])[-1:] in ([], [self.code])
+        same_code = stored.get("origin", {}).get("code", [])[-1:] in ([], [UNKNOWN], [self.code])
         return not self._changes(stored) and (same_code or self.script.name in OUR_SCRIPTS)
 
     def _changes(self, stored: Settings) -> list[str]:
         old = self.script.settings(stored)
         new = self.script.settings(self.config)
         changed = {name for name in old | new if old.get(name) != new.get(name)}
-        if stored.get("origin", self.origin).get("overlay") != self.origin.get("overlay"):
+        if stored.get("origin", self.origin).get("overlay") not in (UNKNOWN, self.origin.get("overlay")):
             changed.add("overlay")
         return sorted(changed)
 
@@ -110,7 +112,7 @@ class Folder:
             if (self.dir / "checkpoint.pt").exists():
                 self._resume(load)
             else:
-                shutil.rmtree(self.dir / "replay", ignore_errors=True)  # of an attempt that left no checkpoint
+                self.delete_replay()  # of an attempt that left no checkpoint
         except UserError:
             self.lock.release()
             raise
@@ -143,14 +145,23 @@ class Folder:
         except UserError:
             raise
         except (RuntimeError, KeyError, ValueError) as error:
-            if "memory" in str(error):
+            if OUT_OF_MEMORY.search(str(error)):
                 raise
             cause = f"The checkpoint in {self.dir} does not fit the networks or the replay of {self.script.name}.py"
             raise UserError(f"{cause} as it is now. Choose another --run-dir, or undo the edit.") from error
-        self.origin |= stored.get("origin", {"code": [UNKNOWN], "device": stored["device"]})
+        unrecorded = {"code": [UNKNOWN], "device": stored["device"], "overlay": self.origin.get("overlay") and UNKNOWN}
+        self.origin |= stored.get("origin", unrecorded)
         self.config["presets"] = stored.get("presets")
         if self.step == self.args.total_steps:  # flags that are younger than a finished run had no part in it
             self.config = {name: value for name, value in self.config.items() if name in stored or name == "origin"}
+
+    def delete_replay(self) -> None:
+        """Only the files that a replay writes, and then their folder if that leaves it empty."""
+        for file in self.dir.glob("replay/*"):
+            if re.fullmatch(r"\d+\.pt|partial\.tmp", file.name):
+                file.unlink()
+        with contextlib.suppress(OSError):
+            (self.dir / "replay").rmdir()
 
     def warn_of_other_code(self) -> None:
         if self.origin["code"] != [self.code]:

@@ -9,8 +9,12 @@ LIBRARIES = ("torch", "numpy", "mujoco", "dm_control", "gymnasium")
 
 
 def code_fingerprint(path: str | Path) -> str:
+    return source_fingerprint(Path(path).read_bytes())
+
+
+def source_fingerprint(source: bytes) -> str:
     """Changes with what a script does, and not with its comments, docstrings or layout."""
-    tree = ast.parse(Path(path).read_bytes())
+    tree = ast.parse(source)
     for node in ast.walk(tree):
         if isinstance(body := getattr(node, "body", None), list):
             body[:] = [statement for statement in body if not _is_docstring(statement)]

@@ -121,9 +121,8 @@ def overlay_source(args: Any, size: int) -> Overlays:
 
 def warn_of_skipped(overlays: Overlays | None) -> None:
     if overlays and overlays.skipped:
-        print(
-            f"Skipped {len(overlays.skipped)} unreadable overlay pictures, {printable(min(overlays.skipped))} for one."
-        )
+        example = printable(min(overlays.skipped))
+        print(f"Skipped {len(overlays.skipped)} unreadable overlay pictures, {example} for one.")
 
 
 def _random_crop(image: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray:

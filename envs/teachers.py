@@ -14,7 +14,8 @@ def from_name(name: str, args: Any) -> tuple[Policy, str]:
     """The expert at module:callable, tried out, and its fingerprint."""
     with episodes.state_env(args) as env:
         expert = experts.try_out(experts.import_expert(name), name, env, foreign=True)
-        return expert, experts.fingerprint(name, len(env.reset()[0]["state"]))
+        state = env.reset()[0]["state"]
+    return expert, experts.fingerprint(name, len(state))
 
 
 def from_file(expert: Policy, path: Path, stored: dict[str, Any], args: Any) -> Policy:
@@ -26,7 +27,8 @@ def from_file(expert: Policy, path: Path, stored: dict[str, Any], args: Any) -> 
         wanted = f"--env {args.env} --action-repeat {args.action_repeat}"
         raise UserError(f"{cause}. Leave out --expert, or train one with drqv2_expert.py {wanted}.")
     with episodes.state_env(args) as env:
-        return experts.try_out(expert, str(path), env, foreign=not ours)
+        expert = experts.try_out(expert, str(path), env, foreign=not ours)
+    return expert
 
 
 def follow(args: Any, script: Script) -> Any:

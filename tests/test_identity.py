@@ -224,3 +224,26 @@ def test_a_run_keeps_its_preset_on_another_device(began, now, preset, where, mon
     first = begin(began)
     assert first[0] == preset and begin(now) == first == begin(now)
     assert where or begin(now, "--seed", "1")[0] != preset
+    assert where or begin(now, "--expert", "other")[0] != preset
+
+
+def test_a_run_is_stamped_with_the_code_that_was_imported():
+    fork = edited("mine.py")
+    imported = origins.code_fingerprint("mine.py")
+    Path("mine.py").write_text("edited = True")
+    assert stored(opened(fork))["origin"]["code"] == [imported]
+
+
+def test_a_released_run_is_not_stamped_with_pictures_that_it_may_never_have_seen():
+    Path("train").mkdir()
+    cv2.imwrite("train/0.png", flat(0))
+    words = (*BRIEF, "--aug", "overlay", "--overlay-dir", "train", "--run-dir", "run")
+    train(svea, *words)
+    Path("run/config.json").write_text(json.dumps({k: v for k, v in stored("run").items() if k != "origin"}))
+    Path("run/replay").mkdir()
+    Path("run/replay/notes.txt").write_text("mine")
+    for shade in 100, 0:
+        cv2.imwrite("train/0.png", flat(shade))
+        train(svea, *words)
+        assert stored("run")["origin"] == {"code": ["unknown"], "device": "cpu", "overlay": "unknown"}
+    assert Path("run/replay/notes.txt").exists()

@@ -111,3 +111,15 @@ def test_help_shows_the_preset_that_would_be_used():
         return done.stdout
 
     assert "18000" in shown("--device", "cpu") and "18000" not in shown("--preset", "paper")
+
+
+def test_a_signal_during_the_last_checkpoint_stores_no_score(monkeypatch):
+    def save(run, real=drqv2_expert.Run.save):
+        real(run)
+        if run.step == 30:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    monkeypatch.setattr(drqv2_expert.Run, "save", save)
+    with pytest.raises(KeyboardInterrupt):
+        train(drqv2_expert, *TASK, "--run-dir", "run")
+    assert not Path("run/results.json").exists() and not drqv2_expert.STOP.is_set()
