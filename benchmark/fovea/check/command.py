@@ -107,13 +107,18 @@ def eagle_hours(rows: list[dict[str, Any]]) -> float | None:
     return total
 
 
+def cell(value: float | None, style: str) -> str:
+    return "-" if value is None else format(value, style)
+
+
 def print_rows(rows: list[dict[str, Any]], preset: str) -> None:
     print(f"\n{'script':<32}{'steps/s':>9}{f'hours of {preset}':>16}{'resumed at':>12}{'return':>8}")
     for row in rows:
-        columns = ("steps_per_second", 9, ".1f"), ("projected_hours", 16, ".2f"), ("resumed_at", 12, "d")
         cells = [
-            ("-" if row[key] is None else format(row[key], style)).rjust(width)
-            for key, width, style in (*columns, ("return", 8, ".0f"))
+            cell(row["steps_per_second"], ".1f").rjust(9),
+            cell(row["projected_hours"], ".2f").rjust(16),
+            cell(row["resumed_at"], "d").rjust(12),
+            cell(row["return"], ".0f").rjust(8),
         ]
         failure = f"  FAILED: {row['error']}" if row["error"] else ""
         print(f"{' '.join([row['script'], *row['flags']]):<32}{''.join(cells)}{failure}")

@@ -88,11 +88,11 @@ class Trial:
         command = [*self.command, f"--checkpoint-every={checkpoint_every}"]
         self.process = launch.start(command, self.folder / LOG, env=launch.environment(threads))
 
-    def _wait(self, in_time: Callable[[], bool], until: Callable[[], bool] = bool, status: int = 0) -> None:
+    def _wait(self, in_time: Callable[[], bool], until: Callable[[], bool] | None = None, status: int = 0) -> None:
         """Until a condition holds, or else until the process ends with `status`."""
         assert self.process
         while self.process.poll() is None:
-            if until():
+            if until and until():
                 return
             if not in_time():
                 raise Failure("out of time")
