@@ -19,7 +19,7 @@ from envs.clock import Clock
 from envs.errors import UserError
 from envs.flags import Script, Settings, file_name, stored_config
 from envs.locations import printable
-from envs.overlays import Overlays
+from envs.overlays import Overlays, describe
 from envs.stopping import OUT_OF_MEMORY
 
 OUR_SCRIPTS = ("eagle", "drqv2_expert", "svea", "dda", "d3a", "segnet_pretrain")
@@ -70,9 +70,11 @@ class Folder:
         self.seconds = 0.0
         self.inputs = {"algo": script.name, **inputs}
         self.origin: Settings = {"code": [], "device": args.device}
-        if isinstance(overlays := inputs.get("overlay"), Overlays):
-            self.inputs["overlay"] = overlays.label
-            self.origin["overlay"] = overlays.fingerprint
+        self.overlays = inputs.get("overlay")
+        if isinstance(self.overlays, Overlays):
+            self.inputs["overlay"] = self.overlays.label
+            self.origin["overlay"] = self.overlays.fingerprint
+            self.origin["generator"] = self.overlays.generator
         self.code = origins.source_fingerprint(script.source)
         self.config = {"format": files.FORMAT, "presets": script.presets_hash, **self.inputs, **asdict(args)}
         self.config["origin"] = self.origin
@@ -126,7 +128,7 @@ class Folder:
         update = f"at least {limits.least_memory(args) / 1e9:.1f} GB for the updates"
         print(f"memory: {replay_bytes / 1e9:.1f} GB for the replay, {update}" if replay_bytes else f"memory: {update}")
         if self.inputs.get("overlay"):
-            print(f"overlay pictures: {printable(self.inputs['overlay'])}")
+            print(f"overlay pictures: {printable(describe(self.inputs['overlay'], self.origin.get('generator')))}")
         self.warn_of_other_code()
         self._untrack = tracking.start(self.dir, self.config) if getattr(args, "track", False) else None
 
@@ -151,6 +153,9 @@ class Folder:
             raise UserError(f"{cause} as it is now. Choose another --run-dir, or undo the edit.") from error
         unrecorded = {"code": [UNKNOWN], "device": stored["device"], "overlay": self.origin.get("overlay") and UNKNOWN}
         self.origin |= stored.get("origin", unrecorded)
+        if isinstance(self.overlays, Overlays) and self.overlays.generator:
+            self.origin["generator"] = stored.get("origin", {}).get("generator", 1)
+            self.overlays.use_generator(self.origin["generator"])
         self.config["presets"] = stored.get("presets")
         if self.step == self.args.total_steps:  # flags that are younger than a finished run had no part in it
             self.config = {name: value for name, value in self.config.items() if name in stored or name == "origin"}
@@ -192,4 +197,5 @@ class Folder:
     def summary(self) -> Settings:
         names = {name: getattr(self.args, name) for name in ("env", "seed", "preset")}
         progress = {"steps": self.step, **self.counts(), "seconds": round(self.seconds, 1)}
-        return {"format": files.FORMAT, **self.inputs, **names, **progress, "versions": origins.versions()}
+        inputs = self.inputs | ({"generator": self.origin["generator"]} if self.origin.get("generator") else {})
+        return {"format": files.FORMAT, **inputs, **names, **progress, "versions": origins.versions()}

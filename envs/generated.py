@@ -59,10 +59,45 @@ def picture(rng: np.random.Generator, size: int) -> np.ndarray:
     return (canvas * (light + grain)[..., None]).clip(0, 255).astype(np.uint8)
 
 
-def pool(seed: int, index: int, count: int, size: int) -> np.ndarray:
+def detailed_picture(rng: np.random.Generator, size: int) -> np.ndarray:
+    """`picture`, with the small, sharp detail that lettering, keyboards and cables give a photograph.
+
+    A student that has never seen such detail takes it for the robot's limbs.
+    """
+    canvas = picture(rng, size)
+    for _ in range(rng.integers(5)):
+        height, width = rng.integers(max(1, size // 8), size * 2 // 3, 2, endpoint=True).tolist()
+        top, left = rng.integers(size - height + 1), rng.integers(size - width + 1)
+        canvas[top : top + height, left : left + width] = _patch(rng, size, height, width)
+    for _ in range(rng.integers(14)):
+        start, end = (16 * rng.uniform(0, size, (2, 2))).astype(int).tolist()
+        cv2.line(canvas, start, end, _ink(rng).tolist(), 1, cv2.LINE_AA, shift=4)
+    mean = canvas.mean()
+    return (mean + rng.uniform(0.8, 1.6) * (canvas - mean)).clip(0, 255).astype(np.uint8)
+
+
+def _patch(rng: np.random.Generator, size: int, height: int, width: int) -> np.ndarray:
+    """Clutter, as a whole picture shrunk, or print, as noise cut into two colours."""
+    if rng.random() < 0.5:
+        return cv2.resize(picture(rng, size), (width, height), interpolation=cv2.INTER_AREA)
+    cells = np.ceil((height, width) / rng.uniform(1, 4, 2)).astype(int)
+    noise = cv2.resize(rng.random(cells, np.float32), (width, height))
+    return np.where(noise[..., None] > rng.uniform(0.4, 0.7), _ink(rng), _ink(rng))
+
+
+def _ink(rng: np.random.Generator) -> np.ndarray:
+    return (255 * (rng.random() + rng.normal(0, 0.15, 3))).clip(0, 255)
+
+
+# A run keeps the generator that it began with, so none of these may change. Add another instead.
+GENERATORS = {1: picture, 2: detailed_picture}
+NEWEST = max(GENERATORS)
+
+
+def pool(seed: int, index: int, count: int, size: int, generator: int) -> np.ndarray:
     """uint8 (count, 3, size, size): a seed's pool of pictures number `index`."""
     rng = np.random.default_rng([seed, index])
-    pictures = np.stack([picture(rng, size) for _ in range(count)])
+    pictures = np.stack([GENERATORS[generator](rng, size) for _ in range(count)])
     return np.ascontiguousarray(pictures.transpose(0, 3, 1, 2))
 
 

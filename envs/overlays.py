@@ -27,9 +27,12 @@ class Overlays:
     Asking for one pool starts the next in the background, so training does not wait on decoding, and a resumed run
     sees the pictures that an unbroken one would. With `workers`, that many pools are prepared at once, and generated
     ones in other processes, because drawing them holds the interpreter lock that a GPU's training loop needs.
+    `generator` chooses among `generated.GENERATORS`. The default is the first, which forks of earlier releases expect.
     """
 
-    def __init__(self, folder: str | None, size: int, seed: int, pool_size: int = 512, workers: int = 0) -> None:
+    def __init__(
+        self, folder: str | None, size: int, seed: int, pool_size: int = 512, workers: int = 0, generator: int = 1
+    ) -> None:
         self.size, self.seed, self.pool_size = size, seed, pool_size
         self.workers = workers
         self.files: list[str] = []
@@ -45,10 +48,19 @@ class Overlays:
         self._davis = os.path.realpath(data_root() / "DAVIS") + os.sep
         self._refuse_test_data({os.path.dirname(file) for file in self.files})
         self.fingerprint = fingerprint(self.files) if self.files else None
+        self.generator = None if self.files else generator
         self._ahead = max(1, workers)
         self._threads = ThreadPoolExecutor(self._ahead)
         self._pools: dict[int, Future[np.ndarray]] = {}
         self.pool(0)  # a folder with nothing readable is refused now
+
+    def use_generator(self, generator: int) -> None:
+        """From now on the pictures are those of another of `generated.GENERATORS`."""
+        if generator not in generated.GENERATORS:
+            raise UserError(f"This fovea has no picture generator {generator}. Upgrade it.")
+        if generator != self.generator:
+            self.generator = generator
+            self._pools = {}
 
     def pool(self, index: int) -> np.ndarray:
         """uint8 RGB (pool_size, 3, size, size)."""
@@ -62,8 +74,9 @@ class Overlays:
         if self.files:
             pictures = self._draw_from_files(np.random.default_rng([self.seed, index]))
             return np.ascontiguousarray(np.stack(pictures).transpose(0, 3, 1, 2))
+        assert self.generator
         generate = _generate_in_process if self.workers > 0 else generated.pool
-        return generate(self.seed, index, self.pool_size, self.size)
+        return generate(self.seed, index, self.pool_size, self.size, self.generator)
 
     def _refuse_test_data(self, paths: Iterable[str]) -> None:
         for path in paths:
@@ -84,15 +97,15 @@ class Overlays:
         return [_random_crop(pictures[index % len(pictures)], self.size, rng) for index in range(self.pool_size)]
 
 
-def _generate_in_process(seed: int, index: int, count: int, size: int) -> np.ndarray:
+def _generate_in_process(seed: int, index: int, count: int, size: int, generator: int) -> np.ndarray:
     """`generated.pool` in a process that ends with its one pool, so that a killed run leaves nothing running.
 
     Unlike multiprocessing, this neither forks a GL context nor imports the caller's script again.
     """
-    command = [sys.executable, "-P", generated.__file__, *map(str, (seed, index, count, size))]
+    command = [sys.executable, "-P", generated.__file__, *map(str, (seed, index, count, size, generator))]
     done = subprocess.run(command, capture_output=True, env=os.environ | {"OPENBLAS_NUM_THREADS": "1"})
     if done.returncode < 0:  # Ctrl-C and schedulers signal every process, and the run has yet to save its checkpoint
-        return generated.pool(seed, index, count, size)
+        return generated.pool(seed, index, count, size, generator)
     if done.returncode > 0:
         raise RuntimeError(f"An overlay worker failed:\n{done.stderr.decode(errors='replace')}")
     return np.frombuffer(done.stdout, np.uint8).reshape(count, 3, size, size).copy()
@@ -114,9 +127,14 @@ def read_picture(path: str, longest: int | None = None) -> np.ndarray | None:
     return cv2.cvtColor(image, cv2.COLOR_BGR2RGB)
 
 
+def describe(label: str, generator: int | None) -> str:
+    """A source of pictures, as a report names it. A run that recorded no generator had the first."""
+    return f"generated, version {generator}" if generator and generator > 1 else label
+
+
 def overlay_source(args: Any, size: int) -> Overlays:
     workers = 0 if args.device == "cpu" else 4  # a GPU uses pictures faster than one core makes them
-    return Overlays(args.overlay_dir, size, args.seed, min(512, args.total_steps), workers)
+    return Overlays(args.overlay_dir, size, args.seed, min(512, args.total_steps), workers, generated.NEWEST)
 
 
 def warn_of_skipped(overlays: Overlays | None) -> None:

@@ -29,7 +29,7 @@ def pictures(seed, index):
 
 def test_workers_draw_the_same_pictures_elsewhere(monkeypatch):
     wanted = {index: pictures(5, index) for index in (0, 1, 7)}
-    monkeypatch.setattr(generated, "picture", None)  # this process can no longer draw
+    monkeypatch.setattr(generated, "pool", None)  # this process can no longer draw
     source = Overlays(None, 16, seed=5, pool_size=3, workers=2)
     for index in wanted:
         assert np.array_equal(source.pool(index), wanted[index])

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from envs import flags, origins
 from envs.folders import UNKNOWN
+from envs.overlays import describe
 from envs.tasks import CAMERAS
 from fovea.runs import FREE, Run
 from fovea.runs import Refusal as Refusal
@@ -74,6 +75,8 @@ def run_settings(runs: list[Run], defaults: Settings) -> dict[Run, Settings]:
     for run, own in settings.items():
         if "frame_stack" in own:
             own["camera"] = chosen_camera(run)
+        if own.get("overlay"):
+            own["overlay"] = describe(own["overlay"], run.origin("generator"))
     for label, alike in group(runs, lambda run: str(settings[run].get("overlay"))).items():
         if len({run.origin("overlay") for run in alike} - {None}) > 1:  # two folders of one name
             for run in alike:
