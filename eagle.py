@@ -40,7 +40,7 @@ class Args:
     # The run
     env: str = "walker_walk"  # task, as listed by `python -m envs list`, or a gymnasium id
     seed: int = 0  # seeds the networks, the episodes and every random draw
-    preset: Literal["auto", "paper", "quick", "smoke"] = "auto"  # auto: paper on a GPU, else quick
+    preset: Literal["auto", "paper", "reduced", "quick", "smoke"] = "auto"  # auto: quick on a CPU
     device: str = "auto"  # cpu, cuda or cuda:N
     run_dir: str | None = None  # the run's folder; by default under runs/, named for the settings
     expert: str | None = None  # a run folder, .pt2 or module:callable; by default one is trained
@@ -111,6 +111,10 @@ class Args:
     track: bool = False  # also log to Weights & Biases
 
 
+# What the two presets for a CPU share.
+CPU = dict(start_steps=64, hidden_dim=256, mask_lr=2e-3, mask_batch_size=8, mask_channels=16,
+           fast_render=True, checkpoint_every=1000, eval_every=6000, eval_short_episodes=1,
+           eval_modes=("train", "video_hard"), eval_episodes=20)  # fmt: skip
 # What `quick` changes on the robot benchmarks, whose objects are small and change colour in tests.
 ROBOTS = dict(total_steps=12_000, update_every=1, batch_size=32, lr=6e-3, lr_warmup=1000,
               mask_steps=1600, keypoints=True, redraw=False, small_encoder=False,
@@ -118,19 +122,17 @@ ROBOTS = dict(total_steps=12_000, update_every=1, batch_size=32, lr=6e-3, lr_war
               recolor_share=0.0, expert_noise=0.0, eval_every=0)  # fmt: skip
 # The defaults above are `paper`. Each row that matches "preset task" applies, from the top down.
 PRESETS: dict[str, dict[str, Any]] = {
-    "quick *": dict(
-        total_steps=18_000, start_steps=64, batch_size=16, lr=2e-3, feature_dim=256, hidden_dim=256,
-        mask_lr=2e-3, mask_batch_size=8, mask_channels=16, mask_steps=2000, tight_mask=True,
-        redraw=True, small_encoder=True, split_frames=True, lr_decay=True, alpha_start=0.9,
-        alpha_spread=1.0, overlay_drift=2, recolor_share=0.25, color_prior=True, expert_noise=0.4,
-        episode_steps=125, fast_render=True, checkpoint_every=1000, eval_every=6000,
-        eval_short_episodes=1, eval_modes=("train", "video_hard"), eval_episodes=20),
-    "quick cartpole_*": dict(action_repeat=8),
-    "quick ball_in_cup_*": dict(action_repeat=4),
-    "quick walker_stand": dict(action_repeat=4),
-    "quick cheetah_run": dict(action_repeat=4),
-    "quick finger_turn_*": dict(action_repeat=4),
-    "quick finger_spin": dict(action_repeat=1),
+    "reduced *": dict(CPU, total_steps=16_000, batch_size=32, lr=5e-4),  # the paper's method
+    "quick *": dict(CPU, total_steps=18_000, batch_size=16, lr=2e-3, feature_dim=256, redraw=True,
+                    mask_steps=2000, tight_mask=True, small_encoder=True, split_frames=True,
+                    lr_decay=True, alpha_start=0.9, alpha_spread=1.0, overlay_drift=2,
+                    recolor_share=0.25, color_prior=True, expert_noise=0.4, episode_steps=125),
+    "[qr]* cartpole_*": dict(action_repeat=8),  # quick and reduced, which share an expert
+    "[qr]* ball_in_cup_*": dict(action_repeat=4),
+    "[qr]* walker_stand": dict(action_repeat=4),
+    "[qr]* cheetah_run": dict(action_repeat=4),
+    "[qr]* finger_turn_*": dict(action_repeat=4),
+    "[qr]* finger_spin": dict(action_repeat=1),
     "smoke *": dict(
         total_steps=30, action_repeat=100, start_steps=8, batch_size=4, hidden_dim=32,
         mask_channels=8, small_encoder=True, fast_render=True, checkpoint_every=12, eval_every=20,
@@ -170,11 +172,9 @@ from torch.utils.tensorboard import SummaryWriter
 
 import envs
 from envs import Overlays, cache, episodes, experts, files, gpu, limits, origins, panels, teachers
-from envs.cache import produce
 from envs.episodes import Episode
 from envs.files import FORMAT
 from envs.folders import Folder
-from envs.limits import check_learner
 from envs.overlays import overlay_source, warn_of_skipped
 from envs.scores import report
 from envs.stopping import STOP, exiting, on_stop_signals
@@ -313,7 +313,7 @@ class PaperEagle(nn.Module):
 
 def main(args: Args) -> None:
     """Algorithm 1, lines 13 to 23. Lines 5 to 12, which train the expert, are drqv2_expert.py."""
-    args = prepare(check_learner(check_additions(args)))
+    args = prepare(limits.check_learner(check_additions(args)))
     env = episodes.training_env(args)
     pixels = env.reset()[0]["pixels"]
     no_action = np.zeros_like(env.action_space.sample())
@@ -360,7 +360,7 @@ class MaskModel(nn.Module):
         super().__init__()
         self.colors = nn.Buffer(torch.zeros(2, 16**3)) if tight else None  # Part 2's `tighten`
         self.encoder = nn.Sequential(  # f_e
-            padded_conv(3, width, 4, 2), nn.ReLU(), nn.Conv2d(width, width, 1), nn.ReLU()
+            padded_conv(3, width, 4, 2), nn.ReLU(True), nn.Conv2d(width, width, 1), nn.ReLU(True)
         )
         self.attention = Attention(width)  # f_a
         self.decoder = nn.Sequential(  # f_d
@@ -1201,8 +1201,9 @@ def start_run(args: Args, agent: Eagle, replay: Replay, episode: Episode) -> tup
     run = Run(args, parts, replay, overlay=agent.overlays, expert_sha1=given)
     teacher = given
     if expert is None:
-        flags = {"env": args.env, "preset": args.preset, "action-repeat": args.action_repeat}
-        path = produce(run, "drqv2_expert", "policy.pt2", flags | {"seed": args.seed})
+        preset = "quick" if args.preset == "reduced" else args.preset
+        flags = {"env": args.env, "preset": preset, "action-repeat": args.action_repeat}
+        path = cache.produce(run, "drqv2_expert", "policy.pt2", flags | {"seed": args.seed})
         expert, teacher = open_expert(str(path), args)
     run.record(teacher=teacher)
     return run, expert

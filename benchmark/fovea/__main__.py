@@ -24,7 +24,7 @@ def usage() -> str:
 def run(module: str, argv: list[str]) -> None:
     """Runs a module's `cli` and exits. A mistake that the user can mend gets one line, and no traceback."""
     try:  # not at the top, so that `fovea --help` answers at once
-        from envs.errors import UserError
+        from envs import UserError
     except ImportError as error:
         sys.exit(f"error: {error}. Install fovea and its dependencies, or rename your own `envs`.")
 
