@@ -2,7 +2,7 @@
 
 import pickle
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -24,9 +24,11 @@ def current_source(mode: str, video_dir: str | None = None) -> tuple[str, str | 
     """The label and fingerprint of the data that a DMC-GB mode would use now. It needs no simulator and no GL."""
     from envs.distracting import CLIP_COUNTS, sky_clips  # that module imports this one
 
-    if mode.startswith("color"):
+    if mode.startswith("color_video"):
+        clips, _ = clips_and_colors(mode, video_dir)
+    elif mode.startswith("color"):
         return _color_source(_color_file(mode))
-    if mode.startswith("video"):
+    elif mode.startswith("video"):
         clips = video_clips(mode, video_dir)
     elif mode.startswith("distracting"):
         clips = sky_clips(CLIP_COUNTS[float(mode.removeprefix("distracting_"))])
@@ -130,6 +132,15 @@ def video_clips(mode: str, video_dir: str | None = None) -> Clips:
         return read(files[index], size)
 
     return Clips(names, frames, label_of(names), fingerprint(files), label_of)
+
+
+def clips_and_colors(mode: str, video_dir: str | None = None) -> tuple[Clips, ColorTable]:
+    """The data of a color_video mode. The clips' label also names the table, if that is from another source."""
+    clips = video_clips(mode.removeprefix("color_"), video_dir)
+    table = color_table(mode.replace("_video", ""))
+    note = "" if clips.label.startswith(table.label) else f"; colours: {table.label}"
+    label_of = clips.label_of
+    return replace(clips, label=clips.label + note, label_of=label_of and (lambda names: label_of(names) + note)), table
 
 
 def _official_label(names: list[str], full: int) -> str:

@@ -108,3 +108,25 @@ class VideoBackground(ClipPlayer):
 
     def mix(self, image: np.ndarray, background: np.ndarray) -> np.ndarray:
         return cv2.copyTo(background, chroma_key(image).view(np.uint8), image.copy())
+
+
+class ColoredRobotVideo(VideoBackground):
+    """A video mode whose robot takes its colour from a table at each reset."""
+
+    def __init__(self, env: gym.Env, clips: Clips, floor: bool, table: ColorTable) -> None:
+        super().__init__(env, clips, floor)
+        self.table = table
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
+        start = super().reset(seed=seed, options=options)
+        self.color = self.table.entries[self.np_random.integers(len(self.table.entries))]["self_rgb"]
+        return start
+
+    def mix(self, image: np.ndarray, background: np.ndarray) -> np.ndarray:
+        """The key comes from `image`, where the robot has its usual colour, so that a green robot stays."""
+        materials = cast(SuiteEnv, self.unwrapped).physics.named.model.mat_rgba
+        usual = materials["self"].copy()
+        materials["self"] = (*self.color, 1)
+        colored = cast(np.ndarray, self.env.render())
+        materials["self"] = usual
+        return cv2.copyTo(background, chroma_key(image).view(np.uint8), colored)

@@ -19,7 +19,7 @@ from envs import checks, gymnasium_mujoco
 from envs.errors import UserError
 from envs.simulated import camera_index, camera_names
 
-VISUAL_MODES = ("color_easy", "color_hard", "video_easy", "video_hard")
+VISUAL_MODES = ("color_easy", "color_hard", "video_easy", "video_hard", "color_video_easy", "color_video_hard")
 SEE_DOCS = "See docs/own_task.md for what it needs."
 
 

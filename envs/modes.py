@@ -8,7 +8,7 @@ from gymnasium import wrappers
 from envs import data, external, segmented
 from envs.distracting import Distractions
 from envs.dmc import SuiteEnv
-from envs.dmcgb import ClipPlayer, RandomColors, VideoBackground
+from envs.dmcgb import ClipPlayer, ColoredRobotVideo, RandomColors, VideoBackground
 from envs.segmented import SegmentedColors, SegmentedVideo
 from envs.tasks import Task
 
@@ -33,22 +33,29 @@ def apply(env: gym.Env, task: Task, mode: str, repeat: int, video_dir: str | Non
     if mode not in external.VISUAL_MODES:
         return env
 
-    color = mode.startswith("color")
     hard = mode.endswith("hard")
+    video = mode.removeprefix("color_") if "video" in mode else None
     if task.benchmark == "DMC-GB":
         assert isinstance(base, SuiteEnv)
-        if BY_SEGMENTATION["color" if color else mode].isdisjoint({task.name, base.domain}):
-            if color:
+        recipes = ("color" if "color" in mode else None), video
+        if all(BY_SEGMENTATION[recipe].isdisjoint({task.name, base.domain}) for recipe in recipes if recipe):
+            if not video:
                 return RandomColors(env, data.color_table(mode))
-            return VideoBackground(env, data.video_clips(mode, video_dir), floor=hard)
+            if mode == video:
+                return VideoBackground(env, data.video_clips(mode, video_dir), floor=hard)
+            clips, table = data.clips_and_colors(mode, video_dir)
+            return ColoredRobotVideo(env, clips, hard, table)
         backdrop: segmented.Backdrop = base.backdrop
     elif mode in external.own_modes(task.name):
         return env
     else:
         backdrop = external.backdrop_of(env, task.name)
-    if color:
+    if not video:
         return SegmentedColors(env, data.color_table(mode), backdrop)
-    return SegmentedVideo(env, data.video_clips(mode, video_dir), hard, backdrop)
+    if mode == video:
+        return SegmentedVideo(env, data.video_clips(mode, video_dir), hard, backdrop)
+    clips, table = data.clips_and_colors(mode, video_dir)
+    return SegmentedVideo(SegmentedColors(env, table, backdrop, robot_only=True), clips, hard, backdrop)
 
 
 def data_label(env: gym.Env, episodes: int | None = None) -> str:

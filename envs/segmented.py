@@ -25,12 +25,13 @@ Backdrop = Callable[[], tuple[np.ndarray, np.ndarray]]  # bool (H, W) each: the 
 class SegmentedColors(gym.Wrapper):
     """Shifts the foreground's, the scenery's and the sky's colours as far as a table's entry does."""
 
-    def __init__(self, env: gym.Env, table: ColorTable, backdrop: Backdrop) -> None:
+    def __init__(self, env: gym.Env, table: ColorTable, backdrop: Backdrop, robot_only: bool = False) -> None:
         super().__init__(env)
         self.table = table
         self.data = table.label
         self.fingerprint = table.fingerprint
         self._backdrop = backdrop
+        self._robot_only = robot_only
         self._rng = np.random.default_rng(0)  # A draw from the task's would change its episodes.
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
@@ -39,6 +40,8 @@ class SegmentedColors(gym.Wrapper):
         entry = self.table.entries[self._rng.integers(len(self.table.entries))]
         shifts = [np.subtract(entry[name], usual) for name, usual in USUAL_COLORS.items()]
         self._shifts = np.round(255 * np.array(shifts)).astype(np.int16)
+        if self._robot_only:
+            self._shifts[1:] = 0
         return self.env.reset(seed=seed, options=options)
 
     def render(self) -> Any:

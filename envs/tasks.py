@@ -13,7 +13,11 @@ from envs.gl import import_dm_control
 INTENSITIES = ("0.025", "0.05", "0.1", "0.15", "0.2", "0.3", "0.4", "0.5")
 DMCGB_MODES = ("train", "color_easy", "color_hard", "video_easy", "video_hard")
 MODES = {
-    "DMC-GB": (*DMCGB_MODES, *(f"distracting_{intensity}" for intensity in INTENSITIES)),
+    "DMC-GB": (
+        *DMCGB_MODES,
+        *("color_video_easy", "color_video_hard"),
+        *(f"distracting_{intensity}" for intensity in INTENSITIES),
+    ),
     "RMDB": ("train", "test1", "test2", "test3", "test4", "test5"),
     "DOGB": ("train", "backgrounds", "scenarios"),
 }

@@ -14,10 +14,10 @@ from collections.abc import Generator
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import gymnasium as gym
-from gymnasium.wrappers import AddRenderObservation
+from gymnasium.wrappers import FrameStackObservation
 from tqdm import tqdm
 
 import envs
@@ -61,8 +61,8 @@ def undrawn(env: gym.Env) -> gym.Env:
     """The wrappers inside the one that renders."""
     inner = env
     while isinstance(inner, gym.Wrapper):
-        if isinstance(inner, AddRenderObservation):
-            return inner.env
+        if isinstance(inner, FrameStackObservation):  # it stacks what the next wrapper renders
+            return cast(gym.Wrapper, inner.env).env
         inner = inner.env
     return env
 

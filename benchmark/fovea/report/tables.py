@@ -12,7 +12,7 @@ from fovea.runs import Run, Score
 
 PUBLISHED = Path(__file__).with_name("published.csv").resolve()  # in a checkout, a link to benchmark/published.csv
 RESAMPLES = 10_000
-MODE_ORDER = ("train", "color_easy", "color_hard", "video_easy", "video_hard")
+MODE_ORDER = ("train", "color_easy", "color_hard", "video_easy", "video_hard", "color_video_easy", "color_video_hard")
 
 
 @dataclass
