@@ -61,7 +61,7 @@ class Args:
     encoder_tau: float = 0.05  # and its convolutions and projection
     temperature: float = 0.1  # α, the entropy's weight, at first
     temperature_lr: float = 1e-4  # the learning rate of its logarithm
-    encoder: Literal["dmcgb", "keypoints", "glimpse", "fine"] = "dmcgb"  # all but dmcgb are ours
+    encoder: Literal["dmcgb", "small", "keypoints", "glimpse", "fine"] = "dmcgb"  # others are ours
     feature_dim: int = 100  # width of the projections
     hidden_dim: int = 1024  # width of the layers after them
     fast_render: bool = False  # ours: coarser shapes and shadows, but in the final evaluation
@@ -99,14 +99,13 @@ PRESETS: dict[str, dict[str, Any]] = {
     "* cartpole_*": dict(action_repeat=8),
     "paper walker_walk": dict(lr=5e-4),
     "quick *": dict(
-        total_steps=12_000, start_steps=500, batch_size=32, gamma=0.95, tau=0.05, encoder_tau=0.1,
-        temperature_lr=1e-3, encoder="keypoints", feature_dim=64, hidden_dim=256, fast_render=True,
-        checkpoint_every=1000, eval_every=4000, eval_short_episodes=1, eval_episodes=10),
-    "quick cartpole_*": dict(
-        total_steps=16_000, frame_stack=2, lr=7e-4, temperature=0.3, temperature_lr=1e-4,
-        encoder="fine", hidden_dim=128, n_step=4, layer_norm=True, lr_decay=True, eval_every=0),
+        total_steps=30_000, start_steps=500, batch_size=32, lr=7e-4, gamma=0.97, tau=0.05,
+        encoder_tau=0.1, temperature_lr=1e-3, encoder="small", feature_dim=64, hidden_dim=256,
+        n_step=3, layer_norm=True, lr_decay=True, fast_render=True, checkpoint_every=1000,
+        eval_short_episodes=1, eval_episodes=25),
+    "quick cartpole_*": dict(total_steps=24_000, gamma=0.95),
     "smoke *": dict(
-        total_steps=30, action_repeat=100, start_steps=8, batch_size=4, encoder="keypoints",
+        total_steps=30, action_repeat=100, start_steps=8, batch_size=4, encoder="small",
         hidden_dim=32, fast_render=True, checkpoint_every=12, eval_every=20, eval_short_episodes=1,
         eval_modes=("train", "color_hard", "video_hard"), eval_episodes=1),
     "* rmdb_*": dict(action_repeat=1, frame_stack=1,
@@ -302,7 +301,9 @@ def critic_and_actor(size: int, action_dim: int, args: Args) -> tuple["PixelCrit
     critic.apply(orthogonal_init)
     actor.apply(orthogonal_init)
     if args.encoder == "dmcgb":
-        to_device(critic.convs.apply(delta_orthogonal_init), args.device)
+        critic.convs.apply(delta_orthogonal_init)
+    if args.encoder in ("dmcgb", "small"):
+        to_device(critic.convs, args.device)
     return critic, actor
 
 
@@ -360,7 +361,7 @@ class MeanPolicy(nn.Module):
 def convolutions(size: int, args: Args) -> tuple[nn.Module, int]:
     """DMC-GB's eleven layers, with no ReLU after the last, and their number of outputs."""
     if args.encoder != "dmcgb":
-        return small_encoder(args)
+        return small_encoder(size, args)
     layers: list[nn.Module] = [nn.Conv2d(3 * args.frame_stack, 32, 3, stride=2)]
     for _ in range(10):
         layers += [nn.ReLU(inplace=True), nn.Conv2d(32, 32, 3)]
@@ -436,8 +437,10 @@ def shift(images: Tensor, offsets: Tensor, reach: int | None = None) -> Tensor:
     reach = size if reach is None else reach
     top, left = (offsets.clamp(-reach, reach) + reach).T
     padded = F.pad(images, (reach,) * 4, mode="replicate")
-    windows = padded.unfold(2, size, 1).unfold(3, size, 1)  # (B, C, tops, lefts, H, W)
-    return windows[torch.arange(len(images), device=images.device), :, top, left]
+    # Whole lines are copied, which is four times faster on a CPU than indexing each pixel.
+    lines = torch.arange(padded[..., 0].numel(), device=images.device).view(padded.shape[:3])
+    starts = (lines[..., :size] + top[:, None, None]) * padded.shape[3] + left[:, None, None]
+    return padded.flatten().unfold(0, size, 1).index_select(0, starts.flatten()).view(images.shape)
 
 
 def random_conv(images: Tensor) -> Tensor:
@@ -736,67 +739,24 @@ def look_ahead(replay: "Replay", rows: Tensor, n_step: int, gamma: float) -> tup
     return inside.sum(dim=1), (replay.get("reward", ahead) * weights).sum(dim=1)
 
 
-def small_encoder(args: Args) -> tuple[nn.Module, int]:
-    if args.encoder == "keypoints":
-        return Keypoints(args.bf16), 32 * args.frame_stack
-    glimpse = FineGlimpse() if args.encoder == "fine" else legacy("Glimpse")(args.bf16)
-    return glimpse, (glimpse.SIDE**2 + 2) * args.frame_stack
+class SmallEncoder(nn.Module):
+    """`quick`'s encoder: three strided convolutions, with no ReLU after the last."""
 
-
-class Keypoints(nn.Module):
-    """`quick`'s encoder: where each of 16 filters responds in each frame (Levine et al. 2016).
-
-    Positions are what control needs, and a network that is handed them needs far fewer updates.
-    """
-
-    def __init__(self, bf16: bool = False) -> None:
+    def __init__(self, frames: int, bf16: bool = False) -> None:
         super().__init__()
-        layers = nn.Conv2d(3, 16, 4, 4), nn.ReLU(inplace=True), nn.Conv2d(16, 16, 3)
-        self.filters = Convolutions(*layers, bf16=bf16)
+        first = nn.Conv2d(3 * frames, 24, 4, stride=3), nn.ReLU(inplace=True)
+        second = nn.Conv2d(24, 32, 3, stride=2), nn.ReLU(inplace=True)
+        self.layers = Convolutions(*first, *second, nn.Conv2d(32, 32, 3), nn.Flatten(), bf16=bf16)
 
-    def forward(self, images: Tensor) -> Tensor:  # (B, 3 * frames, H, W) -> (B, 32 * frames)
-        maps = self.filters(by_frame(images).flatten(0, 1))
-        axis = torch.linspace(-1, 1, maps.shape[-1], device=maps.device)
-        points = (30 * maps.flatten(2)).softmax(dim=2) @ torch.cartesian_prod(axis, axis)
-        return points.view(images.shape[0], -1)
+    def forward(self, images: Tensor) -> Tensor:
+        return self.layers(images.contiguous(memory_format=torch.channels_last) - 0.5)
 
 
-class FineGlimpse(nn.Module):
-    """`quick`'s encoder for cartpole: what stands out in a frame, through a window centred on it.
-
-    The window (Gregor et al. 2015) undoes the random shift. Five weights on a pixel's colour and
-    contrast decide what stands out, before any pooling: a pole is only two pixels wide.
-    """
-
-    SIDE = 5
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.weights = nn.Parameter(torch.zeros(5))  # red, green, blue, contrast, bias
-
-    def salience(self, frames: Tensor) -> Tensor:  # (N, 3, H, W) -> (N, H, W)
-        pixels = frames.flatten(2)
-        squares = (pixels - pixels.mean(dim=2, keepdim=True)).square()
-        precision = 1 / (3 * squares.mean(dim=2)[:, None] + 3e-4)
-        contrast = (precision @ squares).sqrt() - 2.3  # in deviations of the frame's colours
-        color = 2 * self.weights[:3]
-        total = color.expand(pixels.shape[0], 1, 3) @ pixels + (self.weights[4] - color.sum() / 2)
-        return F.hardtanh(total + contrast * self.weights[3].exp() / 2, 0, 1).view_as(frames[:, 0])
-
-    def forward(self, images: Tensor) -> Tensor:  # -> (B, (SIDE² + 2) * frames)
-        fine = torch.linspace(-1, 1, images.shape[-1], device=images.device)
-        axis = fine[1::3]
-        blur = (-120 * (fine[:, None] - axis).square()).clamp(min=-15).softmax(dim=1) / 3  # (H, h)
-        salience = blur.T @ (self.salience(by_frame(images).flatten(0, 1)) @ blur)  # (N, h, w)
-        salience = 12 * salience / (salience.sum((1, 2), keepdim=True) + 1)  # faint reads as bright
-        weight = (salience + 0.01).square().square()  # thick parts outweigh thin ones
-        profiles = torch.stack([weight.sum(2), weight.sum(1)], dim=1)
-        centre = profiles @ axis / weight.sum((1, 2))[:, None]
-        places = centre[..., None] + torch.linspace(-0.5, 0.5, self.SIDE, device=images.device)
-        down, across = (-13 * (places[..., None] - axis).square()).clamp(min=-15).exp().unbind(1)
-        seen = torch.cat([(down @ salience @ across.mT).flatten(1) / 4, 2 * centre], dim=1)
-        seen = seen.unflatten(0, (images.shape[0], -1))
-        return torch.cat([seen[:, -1], 3 * seen.diff(dim=1).flatten(1)], dim=1)  # and its changes
+def small_encoder(size: int, args: Args) -> tuple[nn.Module, int]:
+    if args.encoder != "small":
+        return legacy("hand_made_encoder")(args)
+    side = ((size - 1) // 3 - 1) // 2 - 2
+    return SmallEncoder(args.frame_stack, args.bf16), 32 * side**2
 
 
 def to_device(network: nn.Module, device: str) -> None:

@@ -18,7 +18,7 @@ def find(name: str, script: dict[str, Any]) -> Any:
         return functools.partial(functions.OF_A_SCRIPT[name], script)
     if name == "PRESETS_HASH":
         return script["SCRIPT"].presets_hash
-    for names in functions.PLAIN, networks.CLASSES:
+    for names in functions.PLAIN, networks.NAMES:
         if name in names:
             return names[name]
     raise AttributeError(f"module {script['__name__']!r} has no attribute {name!r}")
