@@ -1,0 +1,24 @@
+"""The policy that comes with the package."""
+
+from conftest import ROOT
+from fovea import policy
+from PIL import Image
+
+
+def test_it_is_small_and_walks_in_front_of_a_video():
+    shipped = policy.find("walker_walk")
+    assert shipped.file.stat().st_size < 3e6
+    rewards = []
+    with shipped.open("video_hard") as env:
+        obs, _ = env.reset(seed=0)
+        for _ in range(150):
+            obs, reward, *_ = env.step(shipped.act(obs))
+            rewards.append(reward)
+    # A step earns at most 2, and a walker that only stands gets a sixth of that.
+    assert sum(rewards[-50:]) > 60
+
+
+def test_the_readmes_picture_moves():
+    assert "(docs/images/walker.gif)" in (ROOT / "README.md").read_text()
+    with Image.open(ROOT / "docs/images/walker.gif") as picture:
+        assert picture.n_frames > 10
