@@ -245,5 +245,10 @@ def test_a_released_run_is_not_stamped_with_pictures_that_it_may_never_have_seen
     for shade in 100, 0:
         cv2.imwrite("train/0.png", flat(shade))
         train(svea, *words)
-        assert stored("run")["origin"] == {"code": ["unknown"], "device": "cpu", "overlay": "unknown"}
+        assert stored("run")["origin"] == {
+            "code": ["unknown"],
+            "device": "cpu",
+            "overlay": "unknown",
+            "generator": None,
+        }
     assert Path("run/replay/notes.txt").exists()
