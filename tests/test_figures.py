@@ -23,7 +23,7 @@ def tables(page, heading):
     return found
 
 
-@pytest.mark.parametrize("page", ["ablations.md", "manipulation.md", "drqv2_expert.md", "own_task.md"])
+@pytest.mark.parametrize("page", ["ablations.md", "manipulation.md", "drqv2_expert.md", "own_task.md", "results.md"])
 def test_generated_tables_are_current(page, tmp_path, monkeypatch):
     shutil.copy(ROOT / "docs" / page, copy := tmp_path / page)
     monkeypatch.chdir(ROOT)
