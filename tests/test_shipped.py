@@ -2,6 +2,7 @@
 
 from conftest import ROOT
 from fovea import policy
+from fovea.speed import evaluation
 from PIL import Image
 
 
@@ -16,6 +17,11 @@ def test_it_is_small_and_walks_in_front_of_a_video():
             rewards.append(reward)
     # A step earns at most 2, and a walker that only stands gets a sixth of that.
     assert sum(rewards[-50:]) > 60
+
+
+def test_its_return_is_the_same_in_a_worker_as_with_dm_controls_own_rendering(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")  # which changes an action's last bit, unless torch is told otherwise
+    assert evaluation.compare("walker_walk", "video_hard", 1)["equal_returns"]
 
 
 def test_the_readmes_picture_moves():
