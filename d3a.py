@@ -795,7 +795,7 @@ class SmallEncoder(nn.Module):
         self.layers = Convolutions(*first, *second, nn.Conv2d(32, 32, 3), nn.Flatten(), bf16=bf16)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.layers(images.contiguous(memory_format=torch.channels_last) - 0.5)
+        return self.layers(images.clone(memory_format=torch.channels_last).sub_(0.5))
 
 
 def small_encoder(size: int, args: Args) -> tuple[nn.Module, int]:

@@ -20,9 +20,14 @@ def _geoms(boxes: list[scene.Box]) -> str:
     return "".join(geom.format(*map(_numbers, box)) for box in boxes)
 
 
-def _xml() -> str:
-    back = np.subtract(scene.CAMERA, scene.CAMERA_AIM)
+def _camera(name: str, place: tuple[float, float, float]) -> str:
+    back = np.subtract(place, scene.CAMERA_AIM)
     right = np.cross((0, 0, 1), back)
+    axes = _numbers([*right, *np.cross(back, right)])
+    return f'<camera name="{name}" pos="{_numbers(place)}" xyaxes="{axes}" fovy="{scene.CAMERA_FOVY}"/>'
+
+
+def _xml() -> str:
     drives = zip(panda.JOINTS, dogb.STIFFNESS, dogb.EFFORT, strict=True)
     spare = '<geom name="furniture{}" class="decor" size=".1 .1 .1" pos="0 0 -5" group="3"/>'
     wall = 'class="decor" type="plane" size="2 2 1" material="wallpaper"'
@@ -30,8 +35,7 @@ def _xml() -> str:
     <option timestep="{1 / (dogb.RATE * dogb.SUBSTEPS)}" cone="elliptic" impratio="10"/>
     <asset>{"".join(panda.surface(name, 2 / scene.TEXTURE_SIDE) for name in ("wallpaper", "carpet"))}</asset>
     <worldbody>
-      <camera pos="{_numbers(scene.CAMERA)}" xyaxes="{_numbers([*right, *np.cross(back, right)])}"
-              fovy="{scene.CAMERA_FOVY}"/>
+      {_camera("front", scene.CAMERA)} {_camera("side", (1.3, 1.2, 1.3))} {_camera("top", (0.66, -0.1, 2.3))}
       <light directional="true" dir="-.5 .4 -1" diffuse=".4 .4 .4" specular=".4 .4 .4" castshadow="false"/>
       <geom type="plane" size="2 2 1" contype="0" material="carpet"/>
       <geom {wall} pos="{scene.WALL_X} 0 2" xyaxes="0 1 0 0 0 1"/>

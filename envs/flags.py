@@ -29,6 +29,11 @@ def preset_for(device: str) -> str:
     return "quick" if device == "cpu" else "paper"
 
 
+def task_name(env: str | None) -> Any:
+    """A run on demonstrations may have no task."""
+    return None if env is None else find_task(env).name
+
+
 def file_name(text: str) -> str:
     return re.sub("[:/]", "-", text)
 
@@ -61,7 +66,7 @@ class Script:
             if fnmatch.fnmatch(f"{name} {task}", pattern):
                 values |= row
         args = self.kind(**{**values, "env": task, "preset": name})
-        if ":" in task and hasattr(args, "eval_modes"):  # a user's own task may lack the benchmark's modes
+        if getattr(args, "eval_modes", None) and ":" in task:  # a user's own task may lack the benchmark's modes
             args.eval_modes = tuple(mode for mode in args.eval_modes if mode in find_task(task).all_modes())
         return args
 
@@ -84,14 +89,14 @@ class Script:
         given, _ = tyro.cli(self.kind, args=rest, return_unknown_args=True)
         try:
             name = preset_for(gpu.choose_device(given.device)) if given.preset == "auto" else given.preset
-            return self.preset(name, find_task(given.env).name)
+            return self.preset(name, task_name(given.env))
         except UserError as error:
             sys.exit(f"error: {error}")
 
     def parse(self, argv: list[str] | None) -> Any:
         given = tyro.cli(self.kind, args=argv)
         device = gpu.choose_device(given.device)
-        task = find_task(given.env).name
+        task = task_name(given.env)
 
         def under(preset: str) -> Any:
             defaults = replace(self.preset(preset, task), **self.earlier_preset(given.run_dir, task, preset))
@@ -112,11 +117,15 @@ class Script:
                 return moved
         return args
 
+    def folder_stem(self, args: Any) -> str:
+        """How the name of a default folder begins."""
+        task = "" if self.free.fullmatch("env") else f"{args.env}_"
+        return file_name(f"{task}{args.preset}_seed{args.seed}_")
+
     def begun(self, args: Any) -> list[Settings]:
         """The runs in default folders that have these settings."""
-        start = file_name(f"{args.env}_{args.preset}_seed{args.seed}_")
-        configs = (stored_config(folder) for folder in Path("runs", self.name).glob(f"{start}*"))
-        paths = {name: getattr(args, name, None) for name in ("expert", "segmenter", "overlay_dir")}
+        configs = (stored_config(folder) for folder in Path("runs", self.name).glob(f"{self.folder_stem(args)}*"))
+        paths = {name: getattr(args, name, None) for name in ("expert", "segmenter", "overlay_dir", "data")}
         alike = (config for config in configs if config and self.has_flags_of(config, args))
         return [config for config in alike if all(config.get(name) == path for name, path in paths.items())]
 

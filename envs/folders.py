@@ -17,16 +17,16 @@ from tqdm import tqdm
 from envs import files, limits, origins, tracking
 from envs.clock import Clock
 from envs.errors import UserError
-from envs.flags import Script, Settings, file_name, stored_config
+from envs.flags import Script, Settings, stored_config
 from envs.locations import printable
 from envs.overlays import Overlays, describe
 from envs.stopping import OUT_OF_MEMORY
 
-OUR_SCRIPTS = ("eagle", "drqv2_expert", "svea", "dda", "d3a", "segnet_pretrain")
+OUR_SCRIPTS = ("eagle", "drqv2_expert", "svea", "dda", "d3a", "segnet_pretrain", "eagle_act")
 PRODUCTS = ("results.json", "policy.pt2", "segmenter.pt2")
 OTHER_FILES = (
     *("config.json", "checkpoint.pt", "replay", "timing.json", "image_set.pt"),
-    *("drqv2_expert.pt2", "segnet_pretrain.pt2", "panel.png", "examples.png", "*.mp4"),
+    *("drqv2_expert.pt2", "segnet_pretrain.pt2", "panel.png", "examples.png", "masks.png", "*.mp4"),
 )
 UNKNOWN = "unknown"  # the code or pictures of a run that began before they were recorded
 
@@ -87,8 +87,7 @@ class Folder:
 
     def _default_folder(self) -> Path:
         digest = hashlib.sha1(json.dumps(self.script.settings(self.config), sort_keys=True).encode()).hexdigest()[:8]
-        name = file_name(f"{self.args.env}_{self.args.preset}_seed{self.args.seed}_{digest}")
-        plain = Path("runs", self.script.name, name)
+        plain = Path("runs", self.script.name, self.script.folder_stem(self.args) + digest)
         folder = first_match(plain, self._continues)
         if folder != plain and not folder.exists():
             changed = ", ".join(self._changes(stored_config(plain))) or "code"
@@ -123,7 +122,7 @@ class Folder:
         self.record()
         self.clock = Clock(self.dir / "timing.json", self.seconds)
         args = self.args
-        print(f"{self.script.name} on {args.env}: preset {args.preset}, {args.device}", end="")
+        print(f"{self.script.name} on {args.env or 'demonstrations'}: preset {args.preset}, {args.device}", end="")
         print(f", from step {self.step}, in {self.dir}")
         update = f"at least {limits.least_memory(args) / 1e9:.1f} GB for the updates"
         print(f"memory: {replay_bytes / 1e9:.1f} GB for the replay, {update}" if replay_bytes else f"memory: {update}")
@@ -142,6 +141,8 @@ class Folder:
         stored = files.read_json(self.dir / "config.json")
         if changed := ", ".join(self._changes(stored)):
             raise UserError(f"{self.dir} holds a run with another {changed}. Choose another --run-dir.")
+        if self.results.get("eval") and stored["env"] != self.args.env:  # where the task is no part of the identity
+            raise UserError(f"{self.dir} holds scores on {stored['env']}. Add --env {stored['env']}.")
         try:
             load()
         except UserError:

@@ -1,6 +1,6 @@
 """RMDB's scene: an arm at a table, three distractors, each task's objects, and the look of each mode.
 
-Lengths are in metres. The arm's base is the origin, the table top is z = 0, and the camera looks back along x.
+Lengths are in metres. The arm's base is the origin, the table top is z = 0, and camera 0 looks back along x.
 """
 
 from typing import NamedTuple
@@ -42,7 +42,9 @@ ROOM = f"""
   <material name="cube" rgba=".2 .75 .25 1"/>
 </asset>
 <worldbody>
-  <camera pos="1.2 0 .8" xyaxes="0 1 0 -.72 0 .69" fovy="50"/>
+  <camera name="front" pos="1.2 0 .8" xyaxes="0 1 0 -.72 0 .69" fovy="50"/>
+  <camera name="left" pos=".55 .5 .8" xyaxes="-1 0 0 0 -.85 .53" fovy="50"/>
+  <camera name="right" pos=".55 -.5 .8" xyaxes="1 0 0 0 .85 .53" fovy="50"/>
   <light directional="true" dir="-.3 .3 -1" diffuse=".35 .35 .35" specular="0 0 0" castshadow="false"/>
   <geom class="decor" type="plane" size="1.6 2 1" pos=".6 0 -.6" material="floor"/>
   <geom class="decor" type="plane" size="1 2 1" pos="-.7 0 .3" zaxis="1 0 0" material="wall"/>

@@ -30,7 +30,7 @@ def print_table(results: dict[str, Any]) -> None:
 
 def report(run: Any, evaluation: Callable[[str], dict[str, Any]], **notes: Any) -> None:
     """Ends a script's run: scores each mode, storing it at once, and prints them all."""
-    shape = {"action_repeat": run.args.action_repeat, "frame_stack": getattr(run.args, "frame_stack", 1)}
+    shape = {name: getattr(run.args, name, 1) for name in ("action_repeat", "frame_stack")}
     results = {"eval": {}, **run.summary(), **shape, **notes, **run.results}  # what is stored is never restamped
     for mode in run.args.eval_modes:
         with run.clock.evaluating():
@@ -38,6 +38,9 @@ def report(run: Any, evaluation: Callable[[str], dict[str, Any]], **notes: Any) 
         files.write_json(run.dir / "results.json", results)
     run.clock.save(run.seconds)
     print(run.clock)
-    print_table(results)
+    if results["eval"]:
+        print_table(results)
+    else:  # a run on demonstrations may have no task to be scored in
+        files.write_json(run.dir / "results.json", results)
     run.warn_of_other_code()
     run.close()

@@ -39,6 +39,10 @@ class Task:
     def all_modes(self) -> tuple[str, ...]:
         return self.modes or MODES[self.benchmark]
 
+    def usual_modes(self) -> tuple[str, ...]:
+        """Those that the papers report."""
+        return tuple(mode for mode in self.all_modes() if not mode.startswith(("distracting", "color_video")))
+
     def mode(self, name: str) -> str:
         """The proper spelling of one of this task's modes."""
         mode, modes = _plain(name), self.all_modes()

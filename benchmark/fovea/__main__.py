@@ -8,6 +8,7 @@ VERBS = {
     "evaluate": ("fovea.evaluate", "Score a run or a lone policy.pt2"),
     "show": ("fovea.show.command", "Film a policy in its modes, with its mask and its saliency"),
     "export": ("fovea.export", "Write a policy as ONNX"),
+    "record": ("fovea.record", "Record an expert from three cameras, as a LeRobot set"),
     "sweep": ("fovea.sweep.command", "Run scripts × tasks × seeds × flag values, here or on Slurm"),
     "report": ("fovea.report.command", "Turn runs into tables and learning curves"),
     "archive": ("fovea.archive", "Copy what a report needs of a run, with a small copy of its curves"),

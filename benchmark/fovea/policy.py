@@ -48,8 +48,7 @@ class Policy:
     def modes(self, given: tuple[str, ...]) -> tuple[str, ...]:
         """The given modes, spelt properly. By default the run's, or else those that the papers report."""
         task = envs.find_task(self.env)
-        usual = [mode for mode in task.all_modes() if not mode.startswith(("distracting", "color_video"))]
-        modes = given or self.config.get("eval_modes") or (usual if self.input == "pixels" else ["train"])
+        modes = given or self.config.get("eval_modes") or (task.usual_modes() if self.input == "pixels" else ["train"])
         return tuple(dict.fromkeys(map(task.mode, modes)))
 
 
@@ -102,6 +101,9 @@ def find(name: str, video_dir: str | None = None) -> Policy:
     """`video_dir` takes the place of the run's own, and "" means the benchmark's clips."""
     file = locate(name)
     about = description(file)
+    if about.get("input") == "frames":
+        again = f"run its {about['algo']}.py command again, with --env, --eval-modes or --eval-episodes"
+        raise UserError(f"{file} reads a robot's cameras and joints. To score and film it, {again}.")
     if about.get("input") not in ("pixels", "state"):
         raise UserError(f"{file} is not a policy. Give a policy.pt2, or the folder of the run that made one.")
     config = flags.stored_config(file.parent) if file.name == "policy.pt2" else {}

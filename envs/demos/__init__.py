@@ -1,0 +1,54 @@
+"""Recorded demonstrations, in the formats that people keep them in. The data is only ever read.
+
+`open_demos` checks a whole set before it decodes any of it. Its libraries are the `demos` extra.
+"""
+
+import importlib.util
+from pathlib import Path
+
+from envs.demos.frames import Demonstrations
+from envs.demos.source import Choice, Source
+from envs.errors import UserError
+from envs.locations import expand
+
+__all__ = ["Demonstrations", "check_extra", "open_demos"]
+
+Names = tuple[str, ...] | None
+
+
+def open_demos(
+    path: str | Path,
+    size: int,
+    cameras: Names = None,
+    crops: Names = None,
+    state_keys: Names = None,
+    bgr: bool = False,
+) -> Demonstrations:
+    """A LeRobot, ALOHA or robomimic set, whose frames are cropped and resized to `size` × `size`.
+
+    `cameras` are by default all that have colour. A crop is CAMERA=square or CAMERA=WIDTHxHEIGHT+LEFT+TOP.
+    `state_keys` name the columns that make up the state. `bgr` exchanges red and blue.
+    """
+    check_extra()
+    return Demonstrations(_read(expand(path), Choice(cameras, state_keys)), size, crops or (), bgr)
+
+
+def check_extra() -> None:
+    if not all(map(importlib.util.find_spec, ("av", "h5py", "pyarrow"))):
+        raise UserError("Demonstrations need the demos extra. Run `pip install av h5py pyarrow`.")
+
+
+def _read(path: Path, choice: Choice) -> Source:
+    from envs.demos import hdf5, lerobot
+
+    if not path.exists():
+        raise UserError(f"There is nothing at {path}. Give --data a LeRobot folder, an HDF5 file or a folder of them.")
+    if (path / lerobot.INFO).is_file():
+        return lerobot.read(path, choice)
+    whole = [folder for folder in path.absolute().parents if (folder / lerobot.INFO).is_file()]
+    if files := hdf5.find(path):
+        return hdf5.read(path, files, choice)
+    inside = sorted(info.parent.parent for depth in ("*", "*/*") for info in path.glob(f"{depth}/{lerobot.INFO}"))
+    if near := whole + inside:
+        raise UserError(f"{path} is not the top folder of a LeRobot set. Give --data {near[0]}.")
+    raise UserError(f"{path} has no {lerobot.INFO} and no HDF5 file. Give --data a LeRobot, ALOHA or robomimic set.")

@@ -1,0 +1,122 @@
+"""What a reader makes of a set of demonstrations, and the checks that every format shares."""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from envs.errors import UserError
+
+AGAIN = "Download or copy it again, or move it out of the set."
+
+
+@dataclass
+class Footage:
+    """One camera's part of one episode."""
+
+    file: Path
+    shape: tuple[int, int]  # height, width
+    frames: Callable[[], Iterator[np.ndarray]]  # uint8 (H, W, 3), one for each step
+
+
+@dataclass
+class Recording:
+    """One episode. Step t holds an observation and the action that followed it."""
+
+    name: str
+    state: np.ndarray  # (T, S)
+    action: np.ndarray  # (T, A)
+    footage: dict[str, Footage]
+
+
+@dataclass
+class Source:
+    kind: str  # the format's name
+    recordings: list[Recording]
+    state_keys: list[str]
+    left_out: list[str] = field(default_factory=list)  # each episode that is not all there, and why
+    fps: float | None = None
+    task: dict[str, Any] = field(default_factory=dict)  # in a set from `fovea record`: its env and action_repeat
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What the user asked for. None leaves it to the format."""
+
+    cameras: tuple[str, ...] | None
+    state_keys: tuple[str, ...] | None
+
+    def cameras_among(self, keys: Sequence[str], where: str) -> list[str]:
+        if not keys:
+            raise UserError(f"There is no colour camera in {where}. Give --data a set with images.")
+        return list(dict.fromkeys(find_key(name, keys, "camera", where) for name in self.cameras or keys))
+
+    def state_among(self, keys: Sequence[str], usual: Sequence[str], where: str) -> list[str]:
+        if not (self.state_keys or usual):
+            raise UserError(f"There are no joint positions in {where}. Give --state-keys from: {', '.join(keys)}.")
+        return list(dict.fromkeys(find_key(name, keys, "state key", where) for name in self.state_keys or usual))
+
+
+def short_name(key: str) -> str:
+    """A camera's name without what its format adds to every camera's."""
+    return re.sub(r"^observation\.(images\.)?|_image$", "", key)
+
+
+def find_key(name: str, keys: Sequence[str], kind: str, where: str) -> str:
+    for key in sorted(keys, key=lambda key: key != name):
+        if short_name(key) == short_name(name):
+            return key
+    raise UserError(f"There is no {kind} {name!r} in {where}. Choose from: {', '.join(map(short_name, keys))}.")
+
+
+def numbers(columns: dict[str, Any], episode: str) -> np.ndarray:
+    """Columns with a row for each step, side by side as float32 (T, N)."""
+    parts = []
+    for key, column in columns.items():
+        try:
+            values = np.asarray(column, np.float32)
+        except (ValueError, TypeError):
+            raise UserError(f"{episode} has missing or uneven values in {key}. Mend it, or remove it.") from None
+        values = values.reshape(len(values), -1)
+        if not (finite := np.isfinite(values).all(axis=1)).all():
+            value = "a NaN" if np.isnan(values[finite.argmin()]).any() else "an infinite value"
+            raise UserError(f"{episode} has {value} in {key} at step {finite.argmin()}. Mend it, or remove it.")
+        parts.append(values)
+    check_lengths(dict(zip(columns, map(len, parts), strict=True)), episode)
+    return np.concatenate(parts, axis=1)
+
+
+def check_lengths(lengths: dict[str, int], episode: str) -> None:
+    if len(set(lengths.values())) > 1:
+        short, long = min(lengths, key=lengths.__getitem__), max(lengths, key=lengths.__getitem__)
+        found = f"{lengths[short]} steps of {short} and {lengths[long]} of {long}"
+        raise UserError(f"{episode} has {found}. Mend it, or remove it.")
+
+
+def is_there(file: Path) -> bool:
+    """A clone without Git LFS leaves a short text in place of each large file."""
+    if not file.is_file():
+        return False
+    with file.open("rb") as stream:
+        return not stream.read(40).startswith(b"version https://git-lfs")
+
+
+def in_number_order(names: Iterable[Any]) -> list[Any]:
+    """demo_2 before demo_10."""
+    return sorted(names, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(12), str(name)))
+
+
+@contextlib.contextmanager
+def reading(file: Path, episode: str = "") -> Iterator[None]:
+    """Names the file when its library fails, which each does in its own ways."""
+    try:
+        yield
+    except (UserError, MemoryError):
+        raise
+    except Exception as error:
+        cause = " ".join(f"{type(error).__name__}: {error}".split())[:120]
+        raise UserError(f"{file}{episode and f', of {episode},'} cannot be read ({cause}). {AGAIN}") from error
