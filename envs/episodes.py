@@ -140,8 +140,18 @@ def training_env(args: Any) -> gym.Env:
     return pixel_env(args, "train", args.fast_render)
 
 
-def evaluate(policy: Policy, args: Any, mode: str, episodes: int, video: Path | None = None) -> dict[str, Any]:
-    """Scores a mode. With a `video` it is the final evaluation: standard rendering, and the first episode is filmed."""
+def evaluate(
+    policy: Policy,
+    args: Any,
+    mode: str,
+    episodes: int,
+    video: Path | None = None,
+    begin: Callable[[], None] = lambda: None,
+) -> dict[str, Any]:
+    """Scores a mode. With a `video` it is the final evaluation: standard rendering, and the first episode is filmed.
+
+    `begin` is called before each episode, for a policy that has a memory.
+    """
     seen: list[np.ndarray] = []
     played: list[Episode] = []
 
@@ -152,6 +162,7 @@ def evaluate(policy: Policy, args: Any, mode: str, episodes: int, video: Path | 
 
     with pixel_env(args, mode, fast=args.fast_render and not video) as env:
         for _ in tqdm(range(episodes), mode, unit="episode", leave=False, disable=None if video else True):
+            begin()
             played.append(play(env, see_and_act))
         score = scores(played, env)
     if video and seen:

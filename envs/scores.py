@@ -28,13 +28,21 @@ def print_table(results: dict[str, Any]) -> None:
         print(f"{mode:<18}{np.mean(returns):8.1f}{np.std(returns):7.1f}{success:>9}{len(returns):10}  {score['data']}")
 
 
-def report(run: Any, evaluation: Callable[[str], dict[str, Any]], **notes: Any) -> None:
-    """Ends a script's run: scores each mode, storing it at once, and prints them all."""
+Evaluation = Callable[[str], dict[str, Any]]  # from a mode to its score
+
+
+def report(run: Any, evaluation: Evaluation, adapted: Evaluation | None = None, **notes: Any) -> None:
+    """Ends a script's run: scores each mode, storing it at once, and prints them all.
+
+    A policy that goes on learning at test time gets a second score from `adapted`, as MODE_adapted.
+    """
     shape = {name: getattr(run.args, name, 1) for name in ("action_repeat", "frame_stack")}
     results = {"eval": {}, **run.summary(), **shape, **notes, **run.results}  # what is stored is never restamped
     for mode in run.args.eval_modes:
         with run.clock.evaluating():
             add(results, mode, evaluation(mode))
+            if adapted:
+                add(results, f"{mode}_adapted", adapted(mode))
         files.write_json(run.dir / "results.json", results)
     run.clock.save(run.seconds)
     print(run.clock)

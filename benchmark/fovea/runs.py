@@ -49,11 +49,13 @@ class Run:
     folder: Path
     config: dict[str, Any]
     scores: dict[str, Score] = field(default_factory=dict)
-    segmenter: bool = False  # a finished run of segnet_pretrain.py, which has no scores
+    segmenter: bool = False  # a finished run with no scores: a segmenter's, or one on demonstrations with no task
     earlier: dict[str, list[Score]] = field(default_factory=dict)  # those on other data that still count
 
     def __post_init__(self) -> None:
         self.algo, self.preset, self.task, self.seed = (self.config[key] for key in ("algo", "preset", "env", "seed"))
+        if self.task is None and "data" in self.config:
+            self.task = "demonstrations"
         self.modes = self.config.get("eval_modes", [])
         if type(self.seed) is not int or not all(
             type(x) is str for x in (self.algo, self.preset, self.task, *self.modes)
@@ -141,7 +143,7 @@ def read_run(folder: Path) -> Run:
         for key, stored in [*((key, key) for key in ("algo", "preset", "env", "seed")), ("total_steps", "steps")]:
             if stored in results and key in run.config and results[stored] != run.config[key]:
                 raise ValueError(f"config.json and results.json disagree on {key}")
-        run.segmenter = "iou" in results
+        run.segmenter = "iou" in results or results.get("env", "") is None
         for mode, latest in () if run.segmenter else results["eval"].items():
             history = [*(score for score in results.get("earlier", []) if score["mode"] == mode), latest]
             run.scores[mode], *run.earlier[mode] = counted([read_score(score, results) for score in history])

@@ -103,7 +103,7 @@ def report(args: Args) -> str:
         if not path.is_file():
             raise Refusal(f"There is no script at {path}.")
     found, unreadable = find_runs(list(args.runs))
-    runs = select([run for run in found if "eval_modes" in run.config or run.scores], args)  # no segmenters
+    runs = select([run for run in found if run.modes or run.scores], args)  # no segmenters
     scripts = SCRIPTS | {path.stem: path for path in args.scripts}
     methods, about = find_methods([run for run in runs if run.scores], scripts)
     rename(methods, args.rename)

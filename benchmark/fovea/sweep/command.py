@@ -73,7 +73,7 @@ NAMED: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
 OURS = {"--env": "--envs", "--seed": "--seeds", "--preset": "--preset", "--run-dir": "--root", "--device": "--gpus"}
 # The settings that may change within one run's folder.
 RESUMABLE = re.compile("device|compile|track|checkpoint_every|eval_(every|short_episodes|modes|episodes)|video_dir")
-PATHS = ("overlay_dir", "video_dir", "expert", "segmenter")
+PATHS = ("overlay_dir", "video_dir", "expert", "segmenter", "masker")
 MAX_RUNS = 10_000
 SLURM_ONLY = ("wait", "partition", "minutes", "cpus", "mem_gb", "sbatch")
 

@@ -48,7 +48,7 @@ class Job:
             run = read_run(self.folder)
         except ValueError:
             return False
-        modes = self.settings.get("eval_modes", ())
+        modes = self.settings.get("eval_modes") or run.modes
         scored = all(any(self.will_do(score, mode) for score in run.all_scores(mode)) for mode in modes)
         return run.finished and scored and not self.differences() & {*self.flags(), "video_dir"}
 

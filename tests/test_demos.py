@@ -1,0 +1,247 @@
+"""The readers of demonstrations, and `fovea record`."""
+
+import json
+import shutil
+from pathlib import Path
+
+import demo_sets as sets
+import h5py
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from conftest import ROOT
+from fovea import record
+
+from envs import UserError
+from envs.demos import open_demos, scoring
+from envs.demos.rig import Rig
+
+STEPS = [(episode, step) for episode, length in enumerate(sets.LENGTHS) for step in range(length)]
+WRIST_1 = "videos/chunk-000/observation.images.wrist/episode_000001.mp4"
+TABLE_1 = "data/chunk-000/episode_000001.parquet"
+REACH = f"{ROOT}/docs/examples/rmdb_controllers.py:reach"
+
+
+def all_frames(path, **options):
+    demos = open_demos(path, 16, **options)
+    demos.decode()
+    return demos.frames(np.arange(len(demos.action))).astype(int)
+
+
+def snapshot(root):
+    return {file: (file.read_bytes(), file.stat().st_mtime_ns) for file in root.rglob("*") if file.is_file()}
+
+
+@pytest.mark.parametrize("write", sets.FORMATS)
+def test_each_format_gives_each_steps_own_frames_and_numbers_and_is_left_unchanged(write):
+    path = write(Path("my démos [v1]"))
+    before = snapshot(Path("my démos [v1]"))
+    demos = open_demos(path, 16)
+    assert demos.cameras == ["top", "wrist"] and demos.shapes == [(48, 64)] * 2 and "partial" not in str(demos)
+    assert demos.state.tolist() == np.concatenate([sets.state(episode) for episode in range(3)]).tolist()
+    assert demos.action.tolist() == np.concatenate([sets.action(episode) for episode in range(3)]).tolist()
+    assert demos.ends.tolist() == [5] * 5 + [12] * 7 + [16] * 4
+    frames = all_frames(path)
+    wanted = [[sets.colour(*step, camera) for camera in (0, 1)] for step in STEPS]
+    assert np.abs(frames[..., 8, 12] - wanted).max() <= 8  # neighbouring steps are 28 apart
+    assert frames[..., 8, 0].min() > 240
+    assert snapshot(Path("my démos [v1]")) == before
+
+
+@pytest.mark.parametrize("write", [sets.lerobot3, sets.aloha, sets.robomimic])
+def test_flags_choose_cameras_crops_and_the_order_of_colours(write):
+    path = write(Path("set"))
+    frames = all_frames(path, cameras=("wrist", "top"), crops=("wrist=10x20+0+4",), bgr=True)
+    assert frames[:, 0].min() > 240
+    assert np.abs(frames[0, 1, :, 8, 12] - sets.colour(0, 0, 0)[::-1]).max() <= 8
+    assert open_demos(path, 16, crops=("top=square",)).boxes == [(8, 0, 56, 48), (0, 0, 64, 48)]
+
+
+def test_the_state_is_the_joints_unless_keys_are_given():
+    assert open_demos(sets.aloha(Path("a")), 16, state_keys=("qpos", "qvel")).state[1].tolist()[::3] == [1, 2]
+    file = sets.robomimic(Path("r"))
+    with h5py.File(file, "a") as content:
+        for demo in content["data"].values():
+            demo["obs/robot0_joint_pos"] = np.zeros((len(demo["actions"]), 7))
+    assert open_demos(file.parent, 16).source.state_keys == ["robot0_gripper_qpos", "robot0_joint_pos"]
+
+
+@pytest.mark.parametrize(
+    ("write", "file", "pointer", "lengths", "said"),
+    [
+        (sets.lerobot2, TABLE_1, False, [5, 4], "episode 1 is not downloaded"),
+        (sets.lerobot2, WRIST_1, False, [5, 4], "episode 1 lacks the camera wrist"),
+        (sets.lerobot2, WRIST_1, True, [5, 4], "episode 1 lacks the camera wrist"),
+        (sets.lerobot3, "data/chunk-000/file-000.parquet", False, [4], "episode 0 is not downloaded"),
+        (sets.aloha, "episode_9.hdf5", False, [5, 4], "episode_9 is missing"),
+        (sets.aloha, "episode_9.hdf5", True, [5, 4], "episode_9.hdf5 is not downloaded"),
+    ],
+)
+def test_a_partial_download_gives_what_is_there_and_says_so(write, file, pointer, lengths, said):
+    root = write(Path("set"))
+    (root / file).unlink()
+    if pointer:
+        (root / file).write_text("version https://git-lfs.github.com/spec/v1\n")
+    demos = open_demos(root, 16)
+    assert np.diff(demos.starts).tolist() == lengths
+    assert "the set is partial" in str(demos) and said in str(demos)
+
+
+def edit_table(root, key, change):
+    table = pq.read_table(root / TABLE_1).to_pydict()
+    pq.write_table(pa.table(table | {key: change(table[key])}), root / TABLE_1)
+
+
+def edit_hdf5(file, key, change):
+    with h5py.File(file, "a") as content:
+        values = content[key][:]
+        del content[key]
+        if change:
+            content[key] = change(values)
+
+
+def with_nan(values):
+    values = np.array(values)
+    values[3, 1] = np.nan
+    return values.tolist()
+
+
+def cut(file):
+    file.write_bytes(file.read_bytes()[:300])
+
+
+def in_aloha(key, change=None):
+    return sets.aloha, lambda root: edit_hdf5(root / "episode_9.hdf5", key, change)
+
+
+def in_robomimic(key, change=None):
+    return sets.robomimic, lambda file: edit_hdf5(file, f"data/demo_9/{key}", change)
+
+
+def short_video(write, file, length):
+    return write, lambda root: sets.write_video(root / file, sets.frames(1, 1, length))
+
+
+@pytest.mark.parametrize(
+    ("write", "damage", "message"),
+    [
+        (*short_video(sets.lerobot2, WRIST_1, 6), "episode 1's camera wrist ends after 6 of its table's 7"),
+        (*short_video(sets.lerobot3, "videos/observation.images.top/chunk-000/file-000.mp4", 8), "episode 1's.* 3 of"),
+        (sets.lerobot2, lambda root: cut(root / WRIST_1), "episode 1's camera wrist, cannot be read"),
+        (sets.lerobot2, lambda root: cut(root / TABLE_1), "episode 1, cannot be read"),
+        (sets.lerobot2, lambda root: cut(root / "meta/info.json"), "info.json cannot be read"),
+        (sets.lerobot2, lambda root: edit_table(root, "action", with_nan), "episode 1 has a NaN in action at step 3"),
+        (sets.lerobot2, lambda root: edit_table(root, "action", lambda a: [None, *a[1:]]), "episode 1 has missing"),
+        (sets.lerobot2, lambda root: shutil.rmtree(root / "videos"), "No episode is whole: episode . lacks the camera"),
+        (sets.lerobot2, lambda root: (root / "meta/episodes.jsonl").unlink(), "no table of episodes"),
+        (*in_aloha("observations/images/wrist"), "no camera 'wrist' in episode_9.hdf5"),
+        (*in_aloha("observations/qpos", with_nan), "episode_9.hdf5 has a NaN in qpos at step 3"),
+        (*in_aloha("observations/images/top", lambda x: x[:-1]), "episode_9.hdf5 has 6 steps of top and 7"),
+        (*in_aloha("observations/images/top", lambda x: x[:, :32]), r"size \(32, 64\) in episode_9.hdf5"),
+        (*in_aloha("observations/images/top", lambda x: x / 255), "episode_9.hdf5 has float64"),
+        (*in_aloha("action", lambda x: x[:, :1]), "action has the size 1 in episode_9.hdf5"),
+        (sets.aloha, lambda root: cut(root / "episode_9.hdf5"), "episode_9.hdf5 cannot be read"),
+        (*in_robomimic("obs/wrist_image"), "no camera 'wrist_image' in demo_9"),
+        (*in_robomimic("actions", with_nan), "demo_9 has a NaN in actions at step 3"),
+    ],
+)
+def test_a_fault_is_named_with_its_episode_before_any_decoding(write, damage, message):
+    path = write(Path("set"))
+    damage(path)
+    with pytest.raises(UserError, match=message):
+        open_demos(path, 16)
+
+
+@pytest.mark.parametrize(
+    ("path", "options", "message"),
+    [
+        ("nowhere", {}, "nothing at nowhere"),
+        ("set/videos", {}, "Give --data .*set"),
+        (".", {}, "Give --data set"),
+        ("data", {}, "no meta/info.json and no HDF5"),
+        ("set", {"cameras": ("side",)}, "Choose from: top, wrist"),
+        ("set", {"crops": ("top=1,2,3,4",)}, "Cannot read the crop"),
+        ("set", {"crops": ("top=60x40+10+0",)}, "within 64x48"),
+        ("set", {"state_keys": ("effort",)}, "no state key 'effort'"),
+    ],
+)
+def test_a_wrong_path_or_flag_says_what_to_give(path, options, message):
+    sets.lerobot2(Path("set"))
+    with pytest.raises(UserError, match=message):
+        open_demos(path, 16, **options)
+
+
+def test_a_set_as_a_mac_and_an_editor_leave_it_is_the_same_set():
+    root = sets.lerobot2(Path("set"))
+    clean = open_demos(root, 16).fingerprint
+    for file in root.glob("meta/*"):
+        file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n") + b"\r\n")
+    assert open_demos(root.rename("moved"), 16).fingerprint == clean != open_demos(sets.aloha(Path("a")), 16).fingerprint
+    Path("a/._episode_8.hdf5").write_bytes(b"resource fork")
+    assert len(open_demos("a", 16).action) == 16
+
+
+def test_frames_are_decoded_once_and_again_after_an_edit_or_damage():
+    root = sets.aloha(Path("set"))
+    first = all_frames(root)
+    kept = snapshot(Path("runs"))
+    assert (all_frames(root) == first).all()
+    assert all(snapshot(Path("runs"))[file] == kept[file] for file in kept if file.suffix == ".frames")
+    cut(next(Path("runs").rglob("*.frames")))
+    edit_hdf5(root / "episode_10.hdf5", "observations/images/top", np.zeros_like)
+    first[12:, 0] = 0
+    assert (all_frames(root) == first).all()
+
+
+def test_whole_episodes_are_held_out():
+    demos = open_demos(sets.aloha(Path("set")), 16)
+    training, held_out = demos.split(0.1)
+    assert sorted([*training, *held_out]) == list(range(16)) and len(set(demos.episode[held_out])) == 1
+    assert set(demos.episode[training]).isdisjoint(demos.episode[held_out])
+    assert len(demos.split(0)[0]) == 16
+    with pytest.raises(UserError, match="leaves none of 3 episodes"):
+        demos.split(0.9)
+
+
+def test_a_visual_change_depends_on_the_step_and_not_on_the_batch():
+    frames = np.full((3, 2, 3, 32, 32), 120, np.uint8)
+    assert (scoring.changed(frames, np.arange(3), "clean") == 120).all()
+    for change in "lighting", "clutter":
+        changed = scoring.changed(frames, np.arange(3), change)
+        assert (changed[2:] == scoring.changed(frames[2:], np.array([2]), change)).all()
+        assert (changed[0] != changed[1]).mean() > 0.05 and (frames == 120).all()
+
+
+def test_a_recording_holds_what_the_simulator_showed_and_the_expert_did():
+    record.cli(["rmdb_reach", "--out", "set", "--episodes", "2", "--expert", REACH, "--image-size", "48"])
+    demos = open_demos("set", 48)
+    demos.decode()
+    assert demos.cameras == ["front", "left", "right"] and demos.source.task["env"] == "rmdb_reach"
+    assert json.loads(Path("set/meta/stats.json").read_text())["action"]["mean"] == pytest.approx(demos.action.mean(0))
+    with Rig("rmdb_reach", "train", 0, 1, 48) as rig:
+        obs, _ = rig.reset(seed=int(np.random.default_rng(0).integers(2**31)))
+        successes = []
+        for step, frames in enumerate(demos.frames(np.arange(demos.starts[1]))):
+            assert (obs["joints"] == demos.state[step]).all()
+            assert np.abs(frames.transpose(0, 2, 3, 1).astype(int) - obs["frames"]).mean() < 5
+            obs, *_, info = rig.step(demos.action[step])
+            successes.append(info["success"])
+    assert sum(successes) == 6 and np.abs(frames[1].astype(int) - frames[2]).mean() > 10
+    with pytest.raises(UserError, match="set is not empty"):
+        record.cli(["rmdb_reach", "--out", "set"])
+    with pytest.raises(UserError, match="Cannot load the expert"):
+        record.cli(["rmdb_reach", "--out", "other", "--expert", "nowhere:act"])
+    assert sorted(path.name for path in Path().iterdir()) == ["data", "runs", "set"]
+
+
+@pytest.mark.parametrize(
+    ("task", "cameras", "joints"),
+    [("dogb_drawer", 3, 9), ("ball_in_cup_catch", 2, 2), ("HalfCheetah-v5", 1, 6)],
+)
+def test_a_rig_tells_the_robots_joints_and_no_objects_place(task, cameras, joints):
+    with Rig(task, "train", 0, 1, 48) as rig:
+        rig.reset()
+        obs, *_ = rig.step(rig.action_space.sample())
+    assert len(obs["frames"]) == cameras and obs["joints"].shape == (joints,)
+    assert all(frame.shape == (48, 48, 3) and frame.std() > 5 for frame in obs["frames"])
