@@ -22,8 +22,9 @@ from envs.locations import printable
 from envs.overlays import Overlays, describe
 from envs.stopping import OUT_OF_MEMORY
 
-OUR_SCRIPTS = ("eagle", "drqv2_expert", "svea", "dda", "d3a", "segnet_pretrain", "eagle_act")
-PRODUCTS = ("results.json", "policy.pt2", "segmenter.pt2")
+BASELINES = ("drqv2", "rad", "pad", "soda", "sgqn", "tlda", "vai", "pieg", "sam_expert", "plus_expert")
+OUR_SCRIPTS = ("eagle", "drqv2_expert", "svea", "dda", "d3a", "segnet_pretrain", "eagle_act", *BASELINES)
+PRODUCTS = ("results.json", "policy.pt2", "segmenter.pt2", "masker.pt2")
 OTHER_FILES = (
     *("config.json", "checkpoint.pt", "replay", "timing.json", "image_set.pt"),
     *("drqv2_expert.pt2", "segnet_pretrain.pt2", "panel.png", "examples.png", "masks.png", "*.mp4"),

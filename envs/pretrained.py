@@ -29,23 +29,32 @@ def check_extra(flag: str, *packages: str) -> None:
         raise UserError(f"{flag} needs the pretrained extra. Run `pip install {' '.join(missing)}`.")
 
 
-def locate(name: str, flag: str) -> Path:
+def locate(name: str, flag: str, file: str = FILE) -> Path:
     """The weights' file, given itself, its folder, or its model's name. A name is downloaded once."""
     path = expand(name)
     if path.is_file():
-        return path
-    if (path / FILE).is_file():
-        return path / FILE
+        return path.with_name(file) if file != FILE else path
+    if (path / file).is_file():
+        return path / file
     if path.exists() or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
-        raise UserError(f"There is no {path / FILE}. Give {flag} a folder that has one, or a name on Hugging Face.")
+        raise UserError(f"There is no {path / file}. Give {flag} a folder that has one, or a name on Hugging Face.")
     check_extra(flag, "huggingface_hub")
     import huggingface_hub
 
     try:
-        return Path(huggingface_hub.hf_hub_download(name, FILE))
+        return Path(huggingface_hub.hf_hub_download(name, file))
     except (OSError, ValueError) as error:
-        cause = f"{name} is no folder, and Hugging Face does not give its {FILE} ({type(error).__name__})"
+        cause = f"{name} is no folder, and Hugging Face does not give its {file} ({type(error).__name__})"
         raise UserError(f"{cause}. Check the name and the network, or give {flag} a folder with that file.") from error
+
+
+def model_folder(name: str, flag: str) -> Path:
+    """A folder that transformers can load, with the weights and their config.json."""
+    locate(name, flag)
+    config = locate(name, flag, "config.json")
+    if not config.is_file():
+        raise UserError(f"There is no {config}. Give {flag} a folder that transformers saved.")
+    return config.parent
 
 
 def resnet(name: str, shapes: Sequence[Sequence[int]]) -> list[np.ndarray]:

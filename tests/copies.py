@@ -8,12 +8,15 @@ import ast
 import sys
 from pathlib import Path
 
+from envs.folders import OUR_SCRIPTS
+
 ROOT = Path(__file__).parent.parent
 MAY_DIFFER = {
-    *("Args", "PRESETS", "ABOVE_ZERO", "MAY_BE_ZERO", "AT_MOST_ONE"),
+    *("Args", "PRESETS", "SCRIPT", "ABOVE_ZERO", "MAY_BE_ZERO", "AT_MOST_ONE"),
     *("main", "check_additions", "start_run", "PaperSAC.__init__", "PaperSAC.learn"),
 }
-BY_METHOD = {name.partition(".")[0] for name in MAY_DIFFER if "." in name}
+BY_METHOD = {"PaperSAC", "Run"}  # a script may leave out a method, or add one
+BASELINES_OWN = {"convolutions"}  # the same in every baseline, without the encoders that only svea.py's flags offer
 
 
 def spans(nodes, prefix=""):
@@ -31,9 +34,14 @@ def spans(nodes, prefix=""):
             yield prefix + name, slice(first - 1, node.end_lineno)
 
 
+def places(path, lines):
+    for name, span in spans(ast.parse("".join(lines)).body):
+        yield f"baselines' {name}" if path.parent.name == "baselines" and name in BASELINES_OWN else name, span
+
+
 def definitions(path):
     lines = path.read_text(encoding="utf-8").splitlines(keepends=True)
-    return {name: lines[span] for name, span in spans(ast.parse("".join(lines)).body)}
+    return {name: lines[span] for name, span in places(path, lines)}
 
 
 def carry(source, target):
@@ -41,7 +49,7 @@ def carry(source, target):
     wanted = definitions(source)
     lines = target.read_text(encoding="utf-8").splitlines(keepends=True)
     changed = []
-    for name, span in reversed(list(spans(ast.parse("".join(lines)).body))):  # from the end, so that spans stay true
+    for name, span in reversed(list(places(target, lines))):  # from the end, so that spans stay true
         if wanted.get(name, lines[span]) != lines[span]:
             lines[span] = wanted[name]
             changed.insert(0, name)
@@ -51,13 +59,12 @@ def carry(source, target):
 
 
 def main(words, root=ROOT):
-    scripts = {path.name: path for path in sorted(root.glob("*.py"))}
+    scripts = {path.name: path for path in sorted([*root.glob("*.py"), *root.glob("baselines/*.py")])}
     if len(words) != 1 or Path(words[0]).name not in scripts:
         sys.exit(f"error: name the script that you edited, as in FROM=eagle.py. There are: {', '.join(scripts)}.")
     source = scripts.pop(Path(words[0]).name)
-    packaged = (root / "pyproject.toml").read_text(encoding="utf-8")
     for target in scripts.values():
-        if f'"{target.stem}"' in packaged:  # a fork that lies beside the scripts is its owner's
+        if target.stem in OUR_SCRIPTS:  # a fork that lies beside the scripts is its owner's
             print(f"{target.name}: {', '.join(carry(source, target)) or 'no change'}")
 
 

@@ -177,7 +177,8 @@ def test_a_set_as_a_mac_and_an_editor_leave_it_is_the_same_set():
     clean = open_demos(root, 16).fingerprint
     for file in root.glob("meta/*"):
         file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n") + b"\r\n")
-    assert open_demos(root.rename("moved"), 16).fingerprint == clean != open_demos(sets.aloha(Path("a")), 16).fingerprint
+    assert open_demos(root.rename("moved"), 16).fingerprint == clean
+    assert open_demos(sets.aloha(Path("a")), 16).fingerprint != clean
     Path("a/._episode_8.hdf5").write_bytes(b"resource fork")
     assert len(open_demos("a", 16).action) == 16
 

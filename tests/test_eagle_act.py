@@ -193,7 +193,7 @@ def test_a_stopped_run_ends_as_an_unbroken_one_and_its_policy_takes_raw_frames(d
 
     (run,), notes = find_runs([folder])
     assert run.finished and not notes
-    with pytest.raises(UserError, match="run its eagle_act.py command again"):
+    with pytest.raises(UserError, match=r"run its eagle_act\.py command again"):
         evaluate.cli([str(folder)])
 
 

@@ -1,4 +1,4 @@
-"""The design's rules for the six scripts."""
+"""The design's rules for the scripts."""
 
 import ast
 import importlib
@@ -14,9 +14,10 @@ import copies
 import pytest
 import torch
 from conftest import ROOT, command
+from fovea.scripts import SCRIPTS as FILES
 from fovea.speed.workloads import workload
 
-SCRIPTS = ["eagle", "drqv2_expert", "svea", "dda", "d3a", "segnet_pretrain"]
+SCRIPTS = [file.relative_to(ROOT).with_suffix("").as_posix() for file in FILES.values()]
 
 
 def test_what_has_the_same_name_has_the_same_text():
@@ -30,13 +31,14 @@ def test_what_has_the_same_name_has_the_same_text():
 
 
 def test_an_edit_is_carried_to_the_other_scripts_and_not_to_a_fork(tmp_path):
-    for path in [*ROOT.glob("*.py"), ROOT / "pyproject.toml"]:
+    for path in ROOT.glob("*.py"):
         shutil.copy(path, tmp_path)
+    shutil.copytree(ROOT / "baselines", "baselines")
     shutil.copy(ROOT / "dda.py", "mine.py")
 
     def edit(text):
         text = text.replace("    return pixels / 255\n", "    # Longer.\n    return pixels / 256\n")
-        return text.replace("if number % 2 == 0:", "if number % 3 == 0:")
+        return text.replace("if number % 2 == 0:", "if number % 3 == 0:") if "class PaperSAC" in text else text
 
     Path("svea.py").write_text(edit((ROOT / "svea.py").read_text()).replace("One update.", "Its own."))
     copies.main(["svea.py"], tmp_path)
@@ -55,8 +57,8 @@ def test_the_method_ends_by_line_350(script):
 
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_every_number_has_a_range(script):
-    module = importlib.import_module(script)
-    numbers = {name for name, value in vars(module.Args()).items() if type(value) in (int, float)}
+    module = importlib.import_module(script.replace("/", "."))
+    numbers = {name for name, value in vars(module.Args()).items() if type(value) in (int, float)} - {"stages"}
     assert numbers == (module.ABOVE_ZERO | module.MAY_BE_ZERO | module.AT_MOST_ONE) - {"stable_steps"}
 
 
@@ -74,12 +76,13 @@ def test_no_preset_needs_the_legacy_module(script, monkeypatch):
 
 def test_every_script_is_packaged_and_imports_no_other():
     packaged = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["py-modules"]
-    assert sorted(packaged) == sorted(SCRIPTS) == sorted(path.stem for path in ROOT.glob("*.py"))
+    assert sorted(packaged) == sorted(path.stem for path in ROOT.glob("*.py"))
+    assert sorted(FILES.values()) == sorted([*ROOT.glob("*.py"), *ROOT.glob("baselines/*.py")])
     for script in SCRIPTS:
         nodes = list(ast.walk(ast.parse((ROOT / f"{script}.py").read_text())))
         imported = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
         imported |= {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
-        assert "envs" in imported and not {name.split(".")[0] for name in imported} & {*SCRIPTS, "benchmark"}
+        assert "envs" in imported and not {name.split(".")[0] for name in imported} & {*FILES, "baselines", "benchmark"}
 
 
 @pytest.mark.parametrize("script", SCRIPTS)

@@ -64,7 +64,8 @@ def choose_published(asked: tuple[str, ...], algos: set[str]) -> list[dict[str, 
     known = sorted({row["method"] for row in rows})
     if unknown := wanted - {"all", "none", *map(str.lower, known)}:
         raise Refusal(f"published.csv has no {min(unknown)!r}. Choose all, none, or from: {', '.join(known)}.")
-    names = wanted or algos  # `svea` also stands for "SVEA (conv)"
+    spelt = {"drqv2": "drq-v2", "pieg": "pie-g", "sam_expert": "sam+e"}
+    names = wanted or {spelt.get(algo, algo) for algo in algos}  # `svea` also stands for "SVEA (conv)"
     return [row for row in rows if names & {"all", row["method"].lower(), row["method"].lower().split()[0]}]
 
 

@@ -30,7 +30,7 @@ class Args:
     every: int = 1  # keep one step in so many, for a smaller file
     scale: int = 2  # how many times the frames are enlarged
     fps: int = 25  # pictures a second
-    mask: bool = True  # show the mask of an EAGLE, DDA or D3A run; a lone policy has none
+    mask: bool = True  # show the method's mask, if it has one; a lone policy has none
     saliency: bool = True  # show which pixels the action depends on
     video_dir: str | None = None  # a folder of clips; by default the run's own. "" means the benchmark's
     script: Path | None = None  # a fork of eagle.py, if it changes the mask's networks

@@ -13,8 +13,8 @@ import torch
 import torch.nn.functional as F
 
 from envs import UserError, cache, files
-from fovea.policy import Policy, network, program
-from fovea.scripts import SCRIPTS
+from fovea.policy import Policy, input_shape, network, program
+from fovea.scripts import AGENTS, SCRIPTS
 
 View = Callable[[np.ndarray], np.ndarray]  # to uint8 RGB (H, W, 3)
 NO_MASK = "Give the run's script with --script, or add --no-mask."
@@ -40,16 +40,43 @@ def mask_view(policy: Policy, script: Path | None) -> View | None:
         return lambda pixels: as_picture(segmenter(torch.as_tensor(pixels[None, -3:]))[0])
     if config.get("mask") and "mask_channels" in config:
         return learned_mask(policy.run / "checkpoint.pt", config, script)
+    if config.get("method", config["algo"]) in ("sgqn", "tlda", "vai", "sam_expert"):
+        return baseline_mask(policy, script)
     return None
+
+
+def read_networks(checkpoint: Path) -> dict[str, torch.Tensor]:
+    if not checkpoint.exists():
+        raise UserError(f"The mask is in {checkpoint}, which is missing. Restore it, or add --no-mask.")
+    with files.reading(checkpoint):
+        return torch.load(checkpoint, "cpu", weights_only=True)["networks"]
+
+
+def baseline_mask(policy: Policy, script: Path | None) -> View | None:
+    """These masks depend on the whole agent, which is rebuilt from the checkpoint."""
+    config = policy.config
+    if config["algo"] not in AGENTS:
+        return None
+    checkpoint = policy.file.with_name("checkpoint.pt")
+    stored = read_networks(checkpoint)
+    module = import_script(script or SCRIPTS[config["algo"]])
+    args = module.Args(**{name: config[name] for name in vars(module.Args()) if name in config})
+    args.device, args.compile = "cpu", False
+    shape = input_shape(policy.file)
+    actions = network(policy.file)(torch.zeros(1, *shape, dtype=torch.uint8)).shape[1]
+    try:
+        agent = getattr(module, AGENTS[config["algo"]])(shape[-1], actions, args)
+        agent.load_state_dict(stored)
+    except (AttributeError, TypeError, RuntimeError) as error:
+        raise UserError(f"The mask in {checkpoint} does not fit {module.__file__}. {NO_MASK}") from error
+    agent.eval().requires_grad_(False)
+    return lambda pixels: as_picture(agent.shown_mask(torch.as_tensor(pixels[None]))[0, -1])
 
 
 def learned_mask(checkpoint: Path, config: dict[str, Any], script: Path | None) -> View:
     """EAGLE's mask, as its network gives it. That network is no part of the policy, so it comes from the checkpoint."""
-    if not checkpoint.exists():
-        raise UserError(f"The mask is in {checkpoint}, which is missing. Restore it, or add --no-mask.")
-    with files.reading(checkpoint):
-        stored = torch.load(checkpoint, "cpu", weights_only=True)["networks"]
-    if script is None and config["algo"] != "eagle":
+    stored = read_networks(checkpoint)
+    if script is None and config["algo"] not in SCRIPTS:
         print(f"The mask is computed by eagle.py's code. If {config['algo']}.py changes that, give it with --script.")
     module = import_script(script or SCRIPTS["eagle"])
     weights = {name.removeprefix("mask_model."): stored[name] for name in stored if name.startswith("mask_model.")}

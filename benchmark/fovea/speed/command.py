@@ -25,13 +25,18 @@ from torch.utils.flop_counter import FlopCounterMode
 import eagle
 import envs
 import segnet_pretrain
+from envs.demos import open_demos
 from envs.locations import expand
 from fovea.policy import find
-from fovea.speed import evaluation
+from fovea.scripts import BASELINES, module_name
+from fovea.speed import demonstrations, evaluation
 from fovea.speed.baseline import plain_svea
 from fovea.speed.workloads import SIZE, Workload, workload
 
-Script = Literal["baseline", "svea", "dda", "d3a", "eagle", "drqv2_expert", "segnet_pretrain"]
+Script = Literal[
+    "baseline", "svea", "dda", "d3a", "eagle", "drqv2_expert", "segnet_pretrain",
+    "drqv2", "rad", "pad", "soda", "sgqn", "tlda", "vai", "pieg", "sam_expert", "plus_expert",
+]  # fmt: skip
 STEPS = {
     "walker_walk": ("train", "video_easy", "video_hard", "color_hard"),
     "rmdb_push": ("train", "test1"),
@@ -56,6 +61,7 @@ class Args:
     episodes: int = 0  # also time the evaluation of so many episodes, by `fovea evaluate` and in the plain way
     policy: str = "walker_walk"  # that is evaluated: a run's folder, a policy.pt2, or the one that fovea ships
     mode: str = "video_hard"  # in which it is evaluated
+    demos: str | None = None  # also time eagle_act.py's loading and learning on this set of demonstrations
 
 
 def timed(work: Callable[..., Any], *inputs: Any) -> tuple[float, Any]:
@@ -75,7 +81,7 @@ def measure(name: str, preset: str, args: Args) -> dict[str, Any]:
     def build(learning: bool = True, **changes: bool) -> Workload:
         if name == "baseline":
             return plain_svea(args.device)
-        script = importlib.import_module(name)
+        script = importlib.import_module(module_name(name))
         settings = script.parse_args(["--preset", preset, "--device", args.device])
         vars(settings).update(buffer_size=1000, **changes)
         script.prepare_torch(0)
@@ -97,6 +103,8 @@ def measure(name: str, preset: str, args: Args) -> dict[str, Any]:
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     if name == "baseline":
         preparing = [timed(work.prepare)[0] for _ in updates]
+    elif name in BASELINES:  # their auxiliary tasks draw and augment batches of their own
+        preparing = []
     else:
         idle = build(learning=False)
         preparing = [timed(idle.update, idle.prepare())[0] for _ in updates]
@@ -106,11 +114,28 @@ def measure(name: str, preset: str, args: Args) -> dict[str, Any]:
         "preset": preset,
         "updates": len(updates),
         "seconds": statistics.mean(updates),
-        "prepare_seconds": statistics.mean(preparing),
+        "prepare_seconds": statistics.mean(preparing) if preparing else None,
+        "mask_seconds": baseline_mask_seconds(work.networks),
         "gflop": counter.get_total_flops() / 2e9,
         "matmul_gflops": 2 * len(matrix) ** 3 / median_time(torch.mm, matrix, matrix) / 1e9,
         "peak_gb": (peak if args.device == "cpu" else torch.cuda.max_memory_allocated(args.device)) / 1e9,
     }
+
+
+@torch.no_grad()
+def baseline_mask_seconds(agent: Any) -> float | None:
+    """One observation's mask, in a batch of 32. SAM is too slow for that, and gets a single frame."""
+    if not hasattr(agent, "shown_mask"):
+        return None
+    sam = hasattr(agent, "segmenter")
+    if sam:
+        agent.segmenter()  # which loads it
+    shape = 1 if sam else 32, 3 * agent.args.frame_stack, SIZE, SIZE
+    pixels = torch.randint(256, shape, dtype=torch.uint8, device=agent.args.device)
+    times = [timed(agent.eval().shown_mask, pixels)[0]]
+    while sum(times) < 2 and len(times) < 9:
+        times.append(timed(agent.shown_mask, pixels)[0])
+    return statistics.median(times) / len(pixels)
 
 
 def step_seconds(task: str, count: int) -> dict[str, float]:
@@ -155,6 +180,8 @@ def main(args: Args) -> None:
         raise envs.UserError("Give an even --updates of 2 or more, and --steps and --episodes of 0 or more.")
     if args.episodes:
         find(args.policy).modes((args.mode,))  # a mistake is found before the other timings
+    if args.demos:
+        open_demos(args.demos, SIZE)
     args.out = args.out and expand(args.out)
     if args.out and not args.out.parent.is_dir():
         raise envs.UserError(f"There is no folder {args.out.parent}. Make it, or choose another --out.")
@@ -169,14 +196,24 @@ def main(args: Args) -> None:
             row = process.submit(measure, name, preset, args).result()
         results["updates"].append(row)
         seconds, gflop, rate = row["seconds"], row["gflop"], row["matmul_gflops"]
-        cells = f"{1000 * seconds:,.0f} | {row['prepare_seconds'] / seconds:.0%} | {gflop:.3g} | {rate:.0f}"
+        preparing = f"{row['prepare_seconds'] / seconds:.0%}" if row["prepare_seconds"] else "-"
+        cells = f"{1000 * seconds:,.0f} | {preparing} | {gflop:.3g} | {rate:.0f}"
         print(f"| {name} | {preset} | {cells} | {gflop / seconds / rate:.0%} | {row['peak_gb']:.1f} |", flush=True)
 
     for task in STEPS if args.steps else ():
         results["seconds"] |= step_seconds(task, args.steps)
     results["seconds"] |= mask_seconds(args.device)
+    masks = {f"{row['script']}'s, {row['preset']}": row["mask_seconds"] for row in results["updates"]}
+    results["seconds"] |= {name: seconds for name, seconds in masks.items() if seconds}
     print("\n| a step, or a mask | ms |\n|---|---|")
     print(*(f"| {name} | {1000 * seconds:.3g} |" for name, seconds in results["seconds"].items()), sep="\n")
+    if args.demos:
+        results["demonstrations"] = []
+        for preset in args.presets:
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                timing = process.submit(demonstrations.measure, args.demos, preset, args.device, args.updates)
+                results["demonstrations"].append(timing.result())
+        demonstrations.print_table(results["demonstrations"])
     if args.episodes:
         results["evaluation"] = evaluation.compare(args.policy, args.mode, args.episodes)
     if args.out:

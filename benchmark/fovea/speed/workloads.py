@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from fovea.scripts import AGENTS, module_name
+
 SIZE, STATES, ACTIONS = 84, 24, 6
 
 
@@ -42,6 +44,9 @@ LEARNERS = {
     "svea": ("SAC", SIZE, "frame action reward terminated"),
     "dda": ("SAC", SIZE, "frame mask action reward terminated"),
     "d3a": ("SAC", SIZE, "frame mask action reward terminated"),
+    **{name: (agent, SIZE, "frame action reward terminated") for name, agent in AGENTS.items()},
+    "sam_expert": (AGENTS["sam_expert"], SIZE, "frame mask label"),
+    "plus_expert": (AGENTS["plus_expert"], SIZE, "frame label"),
 }
 
 
@@ -50,14 +55,14 @@ def workload(name: str, args: Any, learning: bool = True) -> Workload:
 
     Without `learning`, all that is left of an update is its sampling and augmentation.
     """
-    script = importlib.import_module(name)
+    script = importlib.import_module(module_name(name))
     if name == "segnet_pretrain":
         agent = script.Trainer(args)
         frames = torch.from_numpy(_bytes(args.batch_size, 3, SIZE, SIZE))
         data: Any = {"frames": frames, "labels": frames[:, 0] > 230}
     else:
         kind, inputs, columns = LEARNERS[name]
-        agent = getattr(script, kind)(inputs, ACTIONS, args)
+        agent = getattr(script, kind)(args.image_size if hasattr(args, "margin") else inputs, ACTIONS, args)
         agent.overlays = _Pictures() if "frame" in columns else None
         data = _replay(script, args, columns.split())
     if getattr(args, "mask_steps", 0):
@@ -79,7 +84,10 @@ class _Pictures:
 
 
 def _replay(script: Any, args: Any, columns: list[str]) -> Any:
-    replay = script.Replay(args, **{name: COLUMNS[name]() for name in columns})
+    makers = dict(COLUMNS)
+    if hasattr(args, "margin"):  # the frames are larger, and are cropped
+        makers["frame"] = lambda: _bytes(3, args.image_size, args.image_size)
+    replay = script.Replay(args, **{name: makers[name]() for name in columns})
     for row in range(min(replay.capacity, 1000)):
-        replay.add(row % 125, **{name: COLUMNS[name]() for name in columns})
+        replay.add(row % 125, **{name: makers[name]() for name in columns})
     return replay

@@ -24,6 +24,7 @@ import tyro
 
 from envs import experts, origins
 from envs.locations import expand as expand_path
+from envs.tasks import INTENSITIES
 from fovea.runs import LOG, Refusal
 from fovea.scripts import SCRIPTS
 from fovea.sweep import history, launch
@@ -58,15 +59,28 @@ FIVE = ("cartpole_swingup", "walker_stand", "walker_walk", "ball_in_cup_catch", 
 SIX = (*FIVE[1:], "finger_turn_easy", "cheetah_run")
 TWO = ("walker_walk", "finger_spin")
 RMDB = ("rmdb_hammer", "rmdb_pegbox", "rmdb_push", "rmdb_reach")
-# The rows of the papers' tables and figures that the scripts cover: (scripts, tasks).
+RIVALS = ("sam_expert", "sgqn", "tlda", "vai")
+TABLE1 = ("eagle", "svea --aug overlay,none", "drqv2", "rad", "soda", *RIVALS)
+Q_MASK = "drqv2 --aug overlay --mask"
+DISTRACTING = " --eval-modes " + " ".join(f"distracting_{intensity}" for intensity in INTENSITIES)
+# The papers' tables and figures that need training: (scripts, tasks).
 NAMED: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
-    "eagle-table1": (("eagle", "svea --aug overlay,none"), ("cartpole_swingup", *SIX)),
-    "eagle-table2": (("eagle", "svea"), RMDB),
-    "eagle-table3": (("eagle --mask,--no-mask",), SIX),
-    "eagle-figure6": (("eagle --mask,--no-mask",), ("dogb_drawer",)),
+    "eagle-table1": (TABLE1, ("cartpole_swingup", *SIX)),
+    "eagle-table2": (("eagle", "svea", *RIVALS), RMDB),
+    "eagle-table3": (("eagle --mask,--no-mask", "drqv2 --aug none,overlay", Q_MASK), SIX),
+    "eagle-figure4": (tuple(row + DISTRACTING for row in TABLE1), ("cartpole_swingup", *SIX)),
+    "eagle-figure6": (("eagle --mask,--no-mask", Q_MASK), ("dogb_drawer",)),
+    "eagle-figure7": (
+        ("svea", "soda --aug conv", "sgqn", "vai", "plus_expert --method svea,soda,sgqn,vai"),
+        ("rmdb_pegbox",),
+    ),
     "eagle-figure10": (("eagle", "eagle --beta 0", "eagle --lam 0", "eagle --no-ae"), FIVE),
-    "dda-table1": (("dda", "d3a", "svea --aug conv,overlay,none"), FIVE),
+    "dda-table1": (
+        ("dda", "d3a", "svea --aug conv,overlay,none", "pad", "soda --aug conv,overlay", "tlda --aug conv,overlay"),
+        FIVE,
+    ),
     "dda-table4": (("d3a", "d3a --stable-steps 0"), TWO),
+    "dda-table5": (("dda", "d3a", "pieg", "sgqn", "vai"), FIVE),
     "dda-figure5": (("dda", "dda --augs conv", "d3a", "d3a --quantile never"), TWO),
     "dda-figure7": (("d3a --quantile quartile,median,never",), TWO),
 }
