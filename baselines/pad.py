@@ -17,6 +17,7 @@ import functools
 import json
 import math
 import os
+import re
 import shutil
 import sys
 import time
@@ -120,7 +121,7 @@ try:
 except ImportError as error:
     raise SystemExit(f"error: {error}. Install fovea, or rename your own `envs`.") from None
 
-SCRIPT = flags.Script(__file__, Args, PRESETS)
+SCRIPT = flags.Script(__file__, Args, PRESETS, re.compile(f"{flags.FREE.pattern}|adapt"))
 if __name__ == "__main__" and {"-h", "--help"} & set(sys.argv):
     tyro.cli(Args, default=SCRIPT.help_values())  # before the seconds that importing torch takes
 

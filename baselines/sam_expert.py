@@ -83,8 +83,8 @@ class Args:
 
 # The defaults above are `paper`. Each row that matches "preset task" applies, from the top down.
 PRESETS: dict[str, dict[str, Any]] = {
-    "quick *": dict(  # as eagle.py's `reduced`
-        total_steps=16_000, start_steps=64, batch_size=32, lr=5e-4, hidden_dim=256,
+    "quick *": dict(  # as eagle.py's `reduced`, but shorter, since SAM takes half a second a step
+        total_steps=10_000, start_steps=64, batch_size=32, lr=5e-4, hidden_dim=256,
         fast_render=True, checkpoint_every=1000, eval_every=6000, eval_short_episodes=1,
         eval_episodes=25, sam_size=224),
     "quick cartpole_*": dict(action_repeat=8),  # the repeats of drqv2_expert.py's `quick`
