@@ -52,18 +52,20 @@ class Args:
     crops: tuple[str, ...] | None = None  # CAMERA=square or CAMERA=WIDTHxHEIGHT+LEFT+TOP
     image_size: int = 256  # each frame, or its crop, is resized to a square of this side
     state_keys: tuple[str, ...] | None = None  # the state's columns; by default the joints'
+    action_keys: tuple[str, ...] | None = None  # the action's columns
+    skip_episodes: tuple[int, ...] | None = None  # the numbers of episodes to leave out
     bgr: bool = False  # the stored frames have red and blue exchanged
     held_out: float = 0.1  # this share of the episodes is scored, and never trained on
 
-    # The paper: ACT (section 9, and ACT's own settings where it is silent)
+    # The paper: ACT (section 9 and Table 6, and lerobot's ACT where they are silent)
     total_steps: int = 100_000  # updates
     batch_size: int = 16  # steps to an update, each with every camera's frame
     lr: float = 1e-4  # the transformers' learning rate
-    backbone_lr: float = 1e-5  # and the ResNet's
+    backbone_lr: float = 1e-4  # and the ResNet's
     chunk: int = 100  # k, the actions in a chunk
     kl_weight: float = 10.0  # of the latent's divergence from N(0, I)
     backbone: Literal["resnet50", "resnet18", "small"] = "resnet50"  # small is ours
-    weights: str | None = "timm/resnet50.tv_in1k"  # a name on Hugging Face, a folder, or None
+    weights: str | None = "timm/BACKBONE.tv_in1k"  # a name on Hugging Face, a folder, or None
     hidden_dim: int = 512  # width of the transformers
     feedforward_dim: int = 3200  # and of their feed-forward layers
     heads: int = 8  # of attention
@@ -257,9 +259,8 @@ class EagleAct(nn.Module):
 
 
 def main(args: Args) -> None:
-    args = prepare(check_settings(args))
-    view = args.image_size, args.cameras, args.crops, args.state_keys, args.bgr
-    demos = open_demos(str(args.data), *view)
+    demos = open_data(check_settings(args))
+    prepare(replace(args, cameras=tuple(demos.cameras)))  # their number decides the memory
     training, held_out = demos.split(args.held_out)
     args = replace(args, eval_modes=rig.checked_modes(args, demos))
     overlays = overlay_source(args, args.image_size) if args.aug in ("overlay", "both") else None
@@ -292,7 +293,7 @@ class ACT(nn.Module):
         super().__init__()
         self.backbone = ResNet(args.backbone, FrozenNorm if args.weights else nn.BatchNorm2d)
         if args.weights:
-            load_resnet(self.backbone, args.weights)
+            load_resnet(self.backbone, args.weights.replace("BACKBONE", args.backbone))
         self.transformer = ChunkTransformer(self.backbone.channels, state_dim, action_dim, args)
         self.mean = nn.Buffer(torch.tensor([0.485, 0.456, 0.406])[:, None, None])  # ImageNet's
         self.deviation = nn.Buffer(torch.tensor([0.229, 0.224, 0.225])[:, None, None])
@@ -771,7 +772,7 @@ def draw_panel(run: "Run", *views: Tensor) -> None:
 
 
 # ===================================== Part 2: our additions ======================================
-# Each is behind a flag. `paper` sets only --lam-scale. See docs/eagle_act.md.
+# Of their flags, `paper` sets only --lam-scale. See docs/eagle_act.md.
 
 
 def set_rates(agent: EagleAct, progress: float) -> None:
@@ -819,6 +820,11 @@ def check_settings(args: Args) -> Args:
     if args.mask and args.aug == "none":
         print("warning: under --aug none the mask changes nothing. Add --no-mask.", file=sys.stderr)
     return args
+
+
+def open_data(args: Args) -> Demonstrations:
+    parts = args.cameras, args.crops, args.state_keys, args.action_keys, args.skip_episodes
+    return open_demos(str(args.data), args.image_size, *parts, args.bgr)
 
 
 def prepare_torch(seed: int) -> None:

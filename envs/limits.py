@@ -87,8 +87,8 @@ def least_memory(args: Any) -> float:
     """Bytes that the networks and one update take at the least, from the sizes that the scripts have in common."""
     size = dict.fromkeys(SIZES, 0) | {name: getattr(args, name) or 0 for name in SIZES if hasattr(args, name)}
     pixels = (size["image_size"] or find_task(args.env).image_size) ** 2
-    if hasattr(args, "cameras"):  # a frame from each, and there is at least one
-        size["frame_stack"] = 1
+    if hasattr(args, "cameras") and hasattr(args, "backbone"):  # a ResNet's activations, counted as further frames
+        size["frame_stack"] = len(args.cameras or [0]) * {"resnet50": 10, "resnet18": 2}.get(args.backbone, 1)
     heads = 4 if hasattr(args, "tau") else 1.5  # an actor, two critics and their targets; or a student and its export
     weights = heads * size["hidden_dim"] ** 2 + size["feature_dim"] * (size["hidden_dim"] + 1000)
     weights += 34 * size["mask_channels"] ** 2 + 250 * size["channels"] ** 2

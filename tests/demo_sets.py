@@ -65,7 +65,8 @@ def rows(episode):
 def write_info(root, version, kind, **paths):
     features = {f"observation.images.{name}": {"dtype": kind, "shape": [3, HEIGHT, WIDTH]} for name in CAMERAS}
     features |= {key: {"dtype": "float32", "names": None} for key in ("observation.state", "action", "timestamp")}
-    info = {"codebase_version": version, "fps": FPS, "chunks_size": 2, "total_episodes": 99, "features": features}
+    info = {"codebase_version": version, "fps": FPS, "chunks_size": 2, "features": features}
+    info["total_episodes"] = 3 if version == "v3.0" else 99  # stale, as in many real sets
     made(root / "meta/info.json").write_text(json.dumps(info | paths))
 
 

@@ -20,6 +20,7 @@ from envs.demos.rig import Rig
 STEPS = [(episode, step) for episode, length in enumerate(sets.LENGTHS) for step in range(length)]
 WRIST_1 = "videos/chunk-000/observation.images.wrist/episode_000001.mp4"
 TABLE_1 = "data/chunk-000/episode_000001.parquet"
+START = "videos/observation.images.top/from_timestamp"
 REACH = f"{ROOT}/docs/examples/rmdb_controllers.py:reach"
 
 
@@ -93,6 +94,12 @@ def edit_table(root, key, change):
     pq.write_table(pa.table(table | {key: change(table[key])}), root / TABLE_1)
 
 
+def edit_entries(root, key, values):
+    file = root / "meta/episodes/chunk-000/file-000.parquet"
+    table = pq.read_table(file).to_pydict() | {key: values}
+    pq.write_table(pa.table({name: column[: len(values)] for name, column in table.items()}), file)
+
+
 def edit_hdf5(file, key, change):
     with h5py.File(file, "a") as content:
         values = content[key][:]
@@ -135,6 +142,8 @@ def short_video(write, file, length):
         (sets.lerobot2, lambda root: edit_table(root, "action", lambda a: [None, *a[1:]]), "episode 1 has missing"),
         (sets.lerobot2, lambda root: shutil.rmtree(root / "videos"), "No episode is whole: episode . lacks the camera"),
         (sets.lerobot2, lambda root: (root / "meta/episodes.jsonl").unlink(), "no table of episodes"),
+        (sets.lerobot2, lambda root: edit_table(root, "timestamp", np.zeros_like), "episode 1 has timestamps that"),
+        (sets.lerobot3, lambda root: edit_entries(root, START, [0, 0.1, 0.4]), "episode 1 has frames of episode 0"),
         (*in_aloha("observations/images/wrist"), "no camera 'wrist' in episode_9.hdf5"),
         (*in_aloha("observations/qpos", with_nan), "episode_9.hdf5 has a NaN in qpos at step 3"),
         (*in_aloha("observations/images/top", lambda x: x[:-1]), "episode_9.hdf5 has 6 steps of top and 7"),
@@ -170,6 +179,46 @@ def test_a_wrong_path_or_flag_says_what_to_give(path, options, message):
     sets.lerobot2(Path("set"))
     with pytest.raises(UserError, match=message):
         open_demos(path, 16, **options)
+
+
+def test_a_frame_is_never_used_for_another_step_and_new_times_make_another_set(monkeypatch):
+    root = sets.lerobot2(Path("set"))
+    sets.write_video(root / WRIST_1, sets.frames(1, 1, 8))
+    before, first = open_demos(root, 16, ("wrist",)).fingerprint, all_frames(root, cameras=("wrist",))
+    edit_table(root, "timestamp", lambda times: np.add(times, 1 / 30))
+    assert open_demos(root, 16, ("wrist",)).fingerprint != before
+    assert (all_frames(root, cameras=("wrist",))[5:11] == first[6:12]).all()
+    monkeypatch.setattr(sets, "FPS", 15)
+    sets.write_video(root / WRIST_1, sets.frames(1, 1))
+    with pytest.raises(UserError, match="episode 1's camera wrist has no frame for step 0"):
+        all_frames(root, cameras=("wrist",))
+
+
+def test_episodes_that_a_shared_table_lacks_are_named():
+    edit_entries(root := sets.lerobot3(Path("set")), "length", [5, 7])
+    assert "episode 2 is not in the table" in str(open_demos(root, 16))
+
+
+@pytest.mark.parametrize(("write", "number"), [(sets.lerobot3, 1), (sets.aloha, 9), (sets.robomimic, 9)])
+def test_an_episode_can_be_skipped(write, number):
+    demos = open_demos(write(Path("set")), 16, skip_episodes=(number,))
+    assert demos.state[:, 0].tolist() == [0, 1, 2, 3, 4, 200, 201, 202, 203] and "partial" not in str(demos)
+
+
+def test_aloha_with_a_base_byte_strings_and_a_compressed_twin():
+    root = sets.aloha_compressed(Path("all/task"))
+    wanted = all_frames(root)
+    sets.aloha(root / "twin")
+    for file in root.glob("*.hdf5"):
+        edit_hdf5(file, "observations/images/top", lambda rows: np.array([row.tobytes() for row in rows]))
+        with h5py.File(file, "a") as content:
+            content["base_action"] = np.ones((len(content["action"]), 2))
+            content.move("observations/images/wrist", "observations/images/wrist_depth_cam")
+    assert (all_frames(root) == wanted).all()
+    assert open_demos(root, 16).description()["action_keys"] == ["action", "base_action"]
+    assert open_demos(root, 16, action_keys=("action",)).action.shape == (16, 2)
+    with pytest.raises(UserError, match="Give --data all/task"):
+        open_demos("all", 16)
 
 
 def test_a_set_as_a_mac_and_an_editor_leave_it_is_the_same_set():
@@ -214,7 +263,7 @@ def test_a_visual_change_depends_on_the_step_and_not_on_the_batch():
         assert (changed[0] != changed[1]).mean() > 0.05 and (frames == 120).all()
 
 
-def test_a_recording_holds_what_the_simulator_showed_and_the_expert_did():
+def test_a_recording_holds_what_the_simulator_showed_and_the_expert_did(monkeypatch):
     record.cli(["rmdb_reach", "--out", "set", "--episodes", "2", "--expert", REACH, "--image-size", "48"])
     demos = open_demos("set", 48)
     demos.decode()
@@ -233,7 +282,10 @@ def test_a_recording_holds_what_the_simulator_showed_and_the_expert_did():
         record.cli(["rmdb_reach", "--out", "set"])
     with pytest.raises(UserError, match="Cannot load the expert"):
         record.cli(["rmdb_reach", "--out", "other", "--expert", "nowhere:act"])
-    assert sorted(path.name for path in Path().iterdir()) == ["data", "runs", "set"]
+    assert not any(Path("other").iterdir())
+    monkeypatch.chdir("other")
+    record.cli(["rmdb_reach", "--out", ".", "--episodes", "1", "--expert", REACH, "--image-size", "16"])
+    assert sorted(path.name for path in Path().iterdir()) == ["data", "meta", "videos"]
 
 
 @pytest.mark.parametrize(

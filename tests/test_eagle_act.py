@@ -3,8 +3,10 @@
 import json
 import math
 import re
+import runpy
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import demo_sets as sets
 import numpy as np
@@ -240,3 +242,19 @@ def test_a_mistake_is_named_before_any_work(flags, message):
     with pytest.raises(UserError, match=message):
         train(eagle_act, *flags.split())
     assert not Path("runs").exists()
+
+
+def test_the_docs_control_loop_acts_as_the_evaluation_does(demos):
+    train(eagle_act, "--data", "set", "--total-steps", 2, "--chunk", 3, "--run-dir", "run")
+    moves = []
+    robot = SimpleNamespace(
+        frame=lambda name: sets.frames(1, sets.CAMERAS.index(name))[len(moves)],
+        joints=lambda: sets.state(1)[len(moves)].tolist(),
+        move=moves.append,
+    )
+    runpy.run_path(ROOT / "docs/examples/robot_loop.py")["run"](robot, "run/policy.pt2", 5, 1000)
+    control = eagle_act.controller(torch.export.load("run/policy.pt2").module(), 3)
+    wanted = [control([sets.frames(1, camera)[t] for camera in (0, 1)], sets.state(1)[t]) for t in range(5)]
+    assert np.allclose(moves, wanted, rtol=1e-6)
+    loop = (ROOT / "docs/examples/robot_loop.py").read_text().partition("\n\n\n")[2]
+    assert loop in (ROOT / "docs/eagle_act.md").read_text()

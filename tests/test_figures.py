@@ -23,7 +23,10 @@ def tables(page, heading):
     return found
 
 
-@pytest.mark.parametrize("page", ["ablations.md", "manipulation.md", "drqv2_expert.md", "own_task.md", "results.md"])
+@pytest.mark.parametrize(
+    "page",
+    sorted(page.name for page in (ROOT / "docs").glob("*.md") if "\n<!-- report.py benchmark" in page.read_text()),
+)
 def test_generated_tables_are_current(page, tmp_path, monkeypatch):
     shutil.copy(ROOT / "docs" / page, copy := tmp_path / page)
     monkeypatch.chdir(ROOT)
@@ -44,7 +47,7 @@ def test_ablations_are_those_of_the_results_files():
             assert cell == (f"{np.mean(score['returns']):.0f}" if score else "–"), (folder, mode)
 
 
-@pytest.mark.parametrize("page", ["results.md", "manipulation.md"])
+@pytest.mark.parametrize("page", ["results.md", "results_quick.md", "manipulation.md"])
 def test_published_figures_are_those_of_the_papers(page):
     with (ROOT / "benchmark/fovea/report/published.csv").open() as file:
         printed = {

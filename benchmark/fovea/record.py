@@ -1,8 +1,9 @@
 """`fovea record`: an expert's episodes of a simulated task as a LeRobot set, to try eagle_act.py with no robot."""
 
+import contextlib
 import math
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -46,6 +47,16 @@ def demonstrate(rig: Rig, expert: Callable, args: Args, rng: np.random.Generator
     return episode, [np.array(column) for column in zip(*steps, strict=True)]
 
 
+@contextlib.contextmanager
+def draft_of(out: Path) -> Iterator[Path]:
+    """A folder whose content moves into `out` once it is whole. It lies inside, since `out` may be a disk's root."""
+    out.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=out, prefix=".recording") as draft:
+        yield Path(draft)
+        for part in "data", "videos", "meta":
+            Path(draft, part).rename(out / part)
+
+
 def main(args: Args) -> Path:
     out = locations.expand(args.out)
     for wrong, message in (
@@ -53,7 +64,7 @@ def main(args: Args) -> Path:
         (args.image_size % 2 or not 16 <= args.image_size <= 1024, "Give an even --image-size from 16 to 1024."),
         (not 0 <= args.noise < math.inf or args.after_success < 0, "--noise and --after-success must be 0 or more."),
         (not 0 <= args.seed <= 2**31, f"--seed must lie between 0 and {2**31}."),
-        (out.exists() and (out.is_file() or any(out.iterdir())), f"{out} is not empty. Choose another --out."),
+        (out.exists() and (out.is_file() or any(out.glob("[!.]*"))), f"{out} is not empty. Choose another --out."),
     ):
         if wrong:
             raise UserError(message)
@@ -65,13 +76,12 @@ def main(args: Args) -> Path:
     settings = eagle.parse_args(["--env", args.env, "--preset", "quick", "--seed", str(args.seed), *given])
     settings = eagle.teachers.follow(settings, eagle.SCRIPT)
     task = {"format": files.FORMAT, "env": settings.env, "action_repeat": settings.action_repeat}
-    out.parent.mkdir(parents=True, exist_ok=True)
     rig = Rig(settings.env, "train", args.seed, settings.action_repeat, args.image_size, args.cameras)
-    with rig, tempfile.TemporaryDirectory(dir=out.parent, prefix=".recording") as scratch:  # `out` is whole or absent
+    with rig, draft_of(out) as draft:
         options = {"env": settings.env, "preset": "quick", "action-repeat": settings.action_repeat, "seed": args.seed}
         name = args.expert or cache.find_or_make("drqv2_expert", "policy.pt2", options, settings.device)
         expert, _ = eagle.open_expert(str(name), settings)
-        writer = Writer(Path(scratch, "set"), FPS, rig.cameras, rig.joint_names, task)
+        writer = Writer(draft, FPS, rig.cameras, rig.joint_names, task)
         rng = np.random.default_rng(args.seed)
         played = []
         for _ in tqdm(range(args.episodes), unit="episode", leave=False, disable=None):
@@ -79,7 +89,6 @@ def main(args: Args) -> Path:
             writer.add(*columns)
             played.append(episode)
         writer.finish()
-        writer.root.replace(out.resolve())
     outcome = f"return {np.mean([episode.total for episode in played]):.1f}"
     if any(episode.success is not None for episode in played):
         outcome += f", success {np.mean([bool(episode.success) for episode in played]):.0%}"

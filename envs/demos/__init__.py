@@ -1,6 +1,6 @@
 """Recorded demonstrations, in the formats that people keep them in. The data is only ever read.
 
-`open_demos` checks a whole set before it decodes any of it. Its libraries are the `demos` extra.
+`open_demos` checks all that can be seen without decoding the frames. Its libraries are the `demos` extra.
 """
 
 import importlib.util
@@ -22,15 +22,18 @@ def open_demos(
     cameras: Names = None,
     crops: Names = None,
     state_keys: Names = None,
+    action_keys: Names = None,
+    skip_episodes: tuple[int, ...] | None = None,
     bgr: bool = False,
 ) -> Demonstrations:
     """A LeRobot, ALOHA or robomimic set, whose frames are cropped and resized to `size` × `size`.
 
-    `cameras` are by default all that have colour. A crop is CAMERA=square or CAMERA=WIDTHxHEIGHT+LEFT+TOP.
-    `state_keys` name the columns that make up the state. `bgr` exchanges red and blue.
+    `cameras` are by default all but those of depth. A crop is CAMERA=square or CAMERA=WIDTHxHEIGHT+LEFT+TOP.
+    `state_keys` and `action_keys` name the columns that make up each. `bgr` exchanges red and blue.
     """
     check_extra()
-    return Demonstrations(_read(expand(path), Choice(cameras, state_keys)), size, crops or (), bgr)
+    choice = Choice(cameras, state_keys, action_keys, skip_episodes or ())
+    return Demonstrations(_read(expand(path), choice), size, crops or (), bgr)
 
 
 def check_extra() -> None:
@@ -49,6 +52,7 @@ def _read(path: Path, choice: Choice) -> Source:
     if files := hdf5.find(path):
         return hdf5.read(path, files, choice)
     inside = sorted(info.parent.parent for depth in ("*", "*/*") for info in path.glob(f"{depth}/{lerobot.INFO}"))
+    inside += [folder for depth in ("*/", "*/*/") for folder in sorted(path.glob(depth)) if hdf5.find(folder)]
     if near := whole + inside:
-        raise UserError(f"{path} is not the top folder of a LeRobot set. Give --data {near[0]}.")
+        raise UserError(f"{path} is not the top folder of one set. Give --data {near[0]}, for example.")
     raise UserError(f"{path} has no {lerobot.INFO} and no HDF5 file. Give --data a LeRobot, ALOHA or robomimic set.")

@@ -18,7 +18,7 @@ from PIL import Image
 from tqdm import tqdm
 
 from envs import files
-from envs.demos.source import Footage, Recording, Source, find_key, short_name
+from envs.demos.source import MEND, Footage, Recording, Source, find_key, short_name
 from envs.errors import UserError
 from envs.fingerprints import fingerprint
 
@@ -55,7 +55,8 @@ class Demonstrations:
         source = self.source
         cameras = (f"{name} ({w}x{h})" for name, (h, w) in zip(self.cameras, self.shapes, strict=True))
         text = f"{source.kind}: {len(source.recordings)} episodes, {len(self.action):,} steps, {', '.join(cameras)}; "
-        text += f"{self.state.shape[1]} numbers of {', '.join(source.state_keys)}; {self.action.shape[1]} of action"
+        text += f"{self.state.shape[1]} numbers of {', '.join(source.state_keys)}; "
+        text += f"{self.action.shape[1]} of {', '.join(source.action_keys)}"
         if source.left_out:
             named = "; ".join([*source.left_out[:3], "..."][: len(source.left_out)])
             text += f"\nwarning: the set is partial, and {len(source.left_out)} episodes are left out: {named}"
@@ -66,14 +67,16 @@ class Demonstrations:
         source = self.source
         counts = {"episodes": len(source.recordings), "left_out": len(source.left_out), "steps": len(self.action)}
         views = {"cameras": self.cameras, "frame_shapes": self.shapes, "crops": self.boxes}
-        return {"kind": source.kind, "fps": source.fps, **counts, **views, "state_keys": source.state_keys}
+        columns = {"state_keys": source.state_keys, "action_keys": source.action_keys}
+        return {"kind": source.kind, "fps": source.fps, **counts, **views, **columns}
 
     @functools.cached_property
     def fingerprint(self) -> str:
         """Of the content, wherever it lies."""
         digest = hashlib.sha1(self.state.tobytes() + self.action.tobytes() + self.starts.tobytes())
         for recording in self.source.recordings:
-            digest.update("".join(self._content(recording.footage[key].file) for key in self.keys).encode())
+            for footage in recording.footage.values():
+                digest.update(self._content(footage.file).encode() + footage.selection)
         return digest.hexdigest()
 
     def split(self, share: float) -> tuple[np.ndarray, np.ndarray]:
@@ -88,9 +91,9 @@ class Demonstrations:
     def decode(self) -> None:
         """The first pass. It goes on where it was stopped, and other runs share its result."""
         CACHE.mkdir(parents=True, exist_ok=True)
-        with FileLock(CACHE / ".lock"):
-            recordings = tqdm(self.source.recordings, "decoding", unit="episode", leave=False, delay=2, mininterval=2)
-            self._kept = [[self._keep(each, camera) for camera in range(len(self.keys))] for each in recordings]
+        self._kept = []
+        for recording in tqdm(self.source.recordings, "decoding", unit="episode", leave=False, delay=2, mininterval=2):
+            self._kept.append([self._keep(recording, camera) for camera in range(len(self.keys))])
 
     def frames(self, steps: np.ndarray) -> np.ndarray:
         """uint8 RGB (steps, cameras, 3, size, size). Call `decode` first. Threads may call this side by side."""
@@ -109,7 +112,7 @@ class Demonstrations:
         footage = recording.footage[self.keys[camera]]
         # The file's date counts here, since a fingerprint can miss an edit.
         source = self._content(footage.file), footage.file.stat().st_mtime_ns, recording.name, self.keys[camera]
-        name = repr((files.FORMAT, source, len(recording.action), self.boxes[camera], self.size, self.bgr))
+        name = repr((files.FORMAT, source, footage.selection, self.boxes[camera], self.size, self.bgr))
         file = CACHE / f"{hashlib.sha1(name.encode()).hexdigest()[:20]}.frames"
         count = len(recording.action)
         header = np.fromfile(file, "<i8", count + 3) if file.exists() else np.empty(0)
@@ -117,7 +120,7 @@ class Demonstrations:
             jpegs = self._encoded(footage, self.boxes[camera], recording.name)
             offsets = np.cumsum([8 * (count + 3), *map(len, jpegs)])
             header = np.array([files.FORMAT, count, *offsets], "<i8")
-            with files.replacing(file) as stream:
+            with FileLock(CACHE / ".lock"), files.replacing(file) as stream:
                 stream.writelines([header.tobytes(), *jpegs])
         return file.absolute(), header[2:]
 
@@ -125,7 +128,7 @@ class Demonstrations:
         jpegs = []
         for frame in footage.frames():
             if frame.shape[:2] != footage.shape:
-                raise UserError(f"{episode} has frames of several sizes in {footage.file}. Mend it, or remove it.")
+                raise UserError(f"{episode} has frames of several sizes in {footage.file}. {MEND}")
             # Pillow's bilinear filter is torch's with `antialias`, which the exported policy applies to live frames.
             small = np.asarray(Image.fromarray(frame).crop(box).resize((self.size,) * 2, Image.Resampling.BILINEAR))
             jpegs.append(cv2.imencode(".jpg", small if self.bgr else small[..., ::-1], JPEG)[1].tobytes())

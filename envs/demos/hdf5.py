@@ -3,6 +3,7 @@
 import functools
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import cv2
@@ -10,6 +11,7 @@ import h5py
 import numpy as np
 
 from envs.demos.source import (
+    MEND,
     Choice,
     Footage,
     Recording,
@@ -31,14 +33,16 @@ HANDS = r"robot\d+_(eef_pos|eef_quat|gripper_qpos)"
 def find(path: Path) -> list[Path]:
     if path.is_file():
         return [path] if h5py.is_hdf5(path) or path.suffix.lower() in SUFFIXES else []
-    files = (file for file in path.rglob("*") if file.suffix.lower() in SUFFIXES)
-    return in_number_order(file for file in files if not any(p.startswith(".") for p in file.relative_to(path).parts))
+    # Not in subfolders, which hold other tasks, or compressed twins that would be trained on and held out at once.
+    return in_number_order(file for file in path.glob("[!.]*") if file.suffix.lower() in SUFFIXES)
 
 
 def read(path: Path, files: list[Path], choice: Choice) -> Source:
-    source = Source("", [], [])
+    source = Source("", [], [], [])
     for file in files:
-        name = file.relative_to(path).as_posix() if path.is_dir() else file.name
+        name = file.name
+        if len(files) > 1 and choice.skips(name):
+            continue
         if not is_there(file):
             source.left_out.append(f"{name} is not downloaded")
             continue
@@ -74,17 +78,18 @@ def _add_aloha(source: Source, content: h5py.File, name: str, choice: Choice) ->
         source.left_out.append(f"{name} is empty")
         return choice
     images = observations.get("images", {})
-    cameras = choice.cameras_among([key for key in images if "depth" not in key], name)
+    cameras = choice.cameras_among(list(images), name)
     source.state_keys = choice.state_among([key for key in observations if key != "images"], ["qpos"], name)
     state = {key: observations[key] for key in source.state_keys}
-    action = {key: content[key] for key in ("action", "base_action") if key in content}  # as Mobile ALOHA joins them
+    source.action_keys = choice.action_among([key for key in content if key != "observations"], name)
+    action = {key: content[key] for key in source.action_keys}
     source.recordings.append(_recording(name, state, action, {key: images[key] for key in cameras}))
-    return Choice(tuple(cameras), choice.state_keys)
+    return replace(choice, cameras=tuple(cameras), action_keys=tuple(source.action_keys))
 
 
 def _add_robomimic(source: Source, data: h5py.Group, choice: Choice) -> None:
     source.kind = "robomimic"
-    for name in in_number_order(data):
+    for name in in_number_order(name for name in data if not choice.skips(name)):
         if not len(data[name]["actions"]):
             source.left_out.append(f"{name} is empty")
             continue
@@ -92,14 +97,15 @@ def _add_robomimic(source: Source, data: h5py.Group, choice: Choice) -> None:
             raise UserError(f"{name} has no observations. Add them with robomimic's dataset_states_to_obs.py.")
         observations = data[name]["obs"]
         vectors = [key for key in observations if observations[key].ndim <= 2]
-        colour = [key for key in observations if observations[key].ndim == 4 and "depth" not in key]
-        cameras = choice.cameras_among(colour, name)
+        cameras = choice.cameras_among([key for key in observations if observations[key].ndim == 4], name)
         robot = JOINTS if any(key.endswith("_joint_pos") for key in vectors) else HANDS
         source.state_keys = choice.state_among(vectors, [key for key in vectors if re.fullmatch(robot, key)], name)
         state = {key: observations[key] for key in source.state_keys}
         images = {key: observations[key] for key in cameras}
-        source.recordings.append(_recording(name, state, {"actions": data[name]["actions"]}, images))
-        choice = Choice(tuple(cameras), tuple(source.state_keys))
+        source.action_keys = choice.action_among([key for key in data[name] if "action" in key], name)
+        action = {key: data[name][key] for key in source.action_keys}
+        source.recordings.append(_recording(name, state, action, images))
+        choice = replace(choice, cameras=tuple(cameras), state_keys=tuple(source.state_keys))
 
 
 def _recording(name: str, state: dict, action: dict, images: dict[str, h5py.Dataset]) -> Recording:
@@ -118,11 +124,12 @@ def _frames(file: Path, key: str, episode: str) -> Iterator[np.ndarray]:
             yield _picture(row, key, episode, step)
 
 
-def _picture(row: np.ndarray, key: str, episode: str, step: int) -> np.ndarray:
+def _picture(row: np.ndarray | bytes, key: str, episode: str, step: int) -> np.ndarray:
     """A compressed row is a JPEG, padded with zeros. ALOHA encodes RGB with OpenCV unswapped, so RGB comes back."""
+    row = np.frombuffer(row, np.uint8) if isinstance(row, bytes) else row
     picture = cv2.imdecode(row, cv2.IMREAD_COLOR) if row.ndim == 1 and row.dtype == np.uint8 and row.size else row
     if picture is None:
-        raise UserError(f"{episode} has a damaged picture in {key} at step {step}. Mend it, or remove it.")
+        raise UserError(f"{episode} has a damaged picture in {key} at step {step}. {MEND}")
     if picture.dtype != np.uint8 or picture.ndim != 3 or picture.shape[2] != 3:
         found = f"{episode} has {picture.dtype} {picture.shape} in {key}, and a frame is uint8 (H, W, 3)"
         raise UserError(f"{found}. Choose other --cameras.")

@@ -11,7 +11,8 @@ import numpy as np
 
 from envs.errors import UserError
 
-AGAIN = "Download or copy it again, or move it out of the set."
+AGAIN = "Download or copy it again."
+MEND = "Mend it, or leave it out with --skip-episodes."
 
 
 @dataclass
@@ -21,6 +22,7 @@ class Footage:
     file: Path
     shape: tuple[int, int]  # height, width
     frames: Callable[[], Iterator[np.ndarray]]  # uint8 (H, W, 3), one for each step
+    selection: bytes = b""  # what else decides which of the file's frames those are
 
 
 @dataclass
@@ -38,6 +40,7 @@ class Source:
     kind: str  # the format's name
     recordings: list[Recording]
     state_keys: list[str]
+    action_keys: list[str]
     left_out: list[str] = field(default_factory=list)  # each episode that is not all there, and why
     fps: float | None = None
     task: dict[str, Any] = field(default_factory=dict)  # in a set from `fovea record`: its env and action_repeat
@@ -49,16 +52,34 @@ class Choice:
 
     cameras: tuple[str, ...] | None
     state_keys: tuple[str, ...] | None
+    action_keys: tuple[str, ...] | None
+    skipped: tuple[int, ...]  # the numbers of episodes to leave out
 
     def cameras_among(self, keys: Sequence[str], where: str) -> list[str]:
-        if not keys:
+        usual = [key for key in keys if not re.search("depth$", key)]
+        if not (self.cameras or usual):
             raise UserError(f"There is no colour camera in {where}. Give --data a set with images.")
-        return list(dict.fromkeys(find_key(name, keys, "camera", where) for name in self.cameras or keys))
+        return _find_keys(self.cameras or usual, keys, "camera", where)
 
     def state_among(self, keys: Sequence[str], usual: Sequence[str], where: str) -> list[str]:
         if not (self.state_keys or usual):
             raise UserError(f"There are no joint positions in {where}. Give --state-keys from: {', '.join(keys)}.")
-        return list(dict.fromkeys(find_key(name, keys, "state key", where) for name in self.state_keys or usual))
+        return _find_keys(self.state_keys or usual, keys, "state key", where)
+
+    def action_among(self, keys: Sequence[str], where: str) -> list[str]:
+        """Mobile ALOHA puts the base's action after the arms'."""
+        usual = [key for key in ("action", "actions", "base_action") if key in keys]
+        if not (self.action_keys or usual):
+            raise UserError(f"There are no actions in {where}. Give --action-keys from: {', '.join(keys)}.")
+        return _find_keys(self.action_keys or usual, keys, "action key", where)
+
+    def skips(self, name: str) -> bool:
+        """An episode's number is the last one in its name."""
+        return any(int(number) in self.skipped for number in re.findall(r"\d+", Path(name).stem)[-1:])
+
+
+def _find_keys(names: Sequence[str], keys: Sequence[str], kind: str, where: str) -> list[str]:
+    return list(dict.fromkeys(find_key(name, keys, kind, where) for name in names))
 
 
 def short_name(key: str) -> str:
@@ -80,11 +101,11 @@ def numbers(columns: dict[str, Any], episode: str) -> np.ndarray:
         try:
             values = np.asarray(column, np.float32)
         except (ValueError, TypeError):
-            raise UserError(f"{episode} has missing or uneven values in {key}. Mend it, or remove it.") from None
+            raise UserError(f"{episode} has missing or uneven values in {key}. {MEND}") from None
         values = values.reshape(len(values), -1)
         if not (finite := np.isfinite(values).all(axis=1)).all():
             value = "a NaN" if np.isnan(values[finite.argmin()]).any() else "an infinite value"
-            raise UserError(f"{episode} has {value} in {key} at step {finite.argmin()}. Mend it, or remove it.")
+            raise UserError(f"{episode} has {value} in {key} at step {finite.argmin()}. {MEND}")
         parts.append(values)
     check_lengths(dict(zip(columns, map(len, parts), strict=True)), episode)
     return np.concatenate(parts, axis=1)
@@ -94,7 +115,7 @@ def check_lengths(lengths: dict[str, int], episode: str) -> None:
     if len(set(lengths.values())) > 1:
         short, long = min(lengths, key=lengths.__getitem__), max(lengths, key=lengths.__getitem__)
         found = f"{lengths[short]} steps of {short} and {lengths[long]} of {long}"
-        raise UserError(f"{episode} has {found}. Mend it, or remove it.")
+        raise UserError(f"{episode} has {found}. {MEND}")
 
 
 def is_there(file: Path) -> bool:
