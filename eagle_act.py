@@ -750,7 +750,7 @@ def final_scores(
         errors = {change: action_errors(agent, demos, steps, change) for change in scoring.CHANGES}
         errors["mean action"] = errors_of(demos.action[training].mean(0), agent, demos, steps)
     warn_of_skipped(agent.overlays)
-    exported = read_file(run.dir / "policy.pt2")["program"].module() if args.env else None
+    exported: Any = read_file(run.dir / "policy.pt2")["program"].module() if args.env else None
     scoring.report(run, demos, held_out, errors, lambda: controller(exported, args.chunk))
 
 

@@ -299,7 +299,7 @@ def critic_and_actor(size: int, action_dim: int, args: Args) -> tuple["PixelCrit
 
 
 class PixelCritic(nn.Module):
-    """Owns the convolutions: only its loss trains them."""
+    """Owns the convolutions, which the actor's loss does not train."""
 
     def __init__(self, size: int, action_dim: int, args: Args) -> None:
         super().__init__()
@@ -474,7 +474,7 @@ def shifted_batch(
 ) -> Tensors:
     """Transitions, whose two observations each have their own random shift."""
     rows = replay.sample(batch_size, frame_stack)
-    steps, reward = look_ahead(replay, rows, n_step, gamma)  # one step, in the paper
+    steps, reward = look_ahead(replay, rows, n_step, gamma)  # one step, in plain SAC
     stacks = replay.stacks(rows, frame_stack)
     obs = replay.get("frame", stacks).flatten(1, 2)
     next_obs = replay.get("frame", replay.stacks(rows + steps, frame_stack)).flatten(1, 2)

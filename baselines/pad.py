@@ -74,7 +74,7 @@ class Args:
     """modes to score"""
     eval_episodes: int = 30  # episodes a mode in the final evaluation
     video_dir: str | None = None  # clips for the video modes, in place of the benchmark's
-    compile: bool = False  # torch.compile the losses, with CUDA graphs on a GPU
+    compile: bool = False  # torch.compile the main losses, with CUDA graphs on a GPU
     bf16: bool = False  # train the policy's convolutions in bfloat16
 
     # Part 2: faster learning
@@ -262,6 +262,7 @@ class Adapter:
     def begin(self) -> None:
         """Each episode starts again from the trained weights, with a new optimiser."""
         self.policy, self.inverse = copy.deepcopy(self.trained)  # together, so they still share
+        self.policy.eval()  # in float32 whatever --bf16, like the policy that does not adapt
         self.optimizer = adam(self.inverse, self.args.aux_lr)
         self.previous: tuple[Tensor, Tensor] | None = None
 
@@ -271,8 +272,9 @@ class Adapter:
         copies = pixels.expand(args.adapt_batch_size, -1, -1, -1)
         if self.previous is not None:
             before, action = self.previous
-            crops = [to_unit(random_crop(each, args.margin)) for each in (before, copies)]
-            descend(self.optimizer, self.inverse.loss(*crops, action.expand(len(copies), -1)))
+            before, after = (to_unit(random_crop(each, args.margin)) for each in (before, copies))
+            loss = self.inverse.loss(before, after, action.expand(len(copies), -1))
+            descend(self.optimizer, loss)
         with torch.no_grad():
             action = self.policy(pixels)
         self.previous = copies, action
@@ -338,7 +340,7 @@ def critic_and_actor(size: int, action_dim: int, args: Args) -> tuple["PixelCrit
 
 
 class PixelCritic(nn.Module):
-    """Owns the convolutions: only its loss trains them."""
+    """Owns the convolutions, which the actor's loss does not train."""
 
     def __init__(self, size: int, action_dim: int, args: Args) -> None:
         super().__init__()
@@ -507,7 +509,7 @@ class CenterCrop(nn.Module):
 def cropped_batch(replay: "Replay", args: Args) -> Tensors:
     """Transitions, whose two observations each have their own random crop."""
     rows = replay.sample(args.batch_size, args.frame_stack)
-    steps, reward = look_ahead(replay, rows, args.n_step, args.gamma)  # one step, in the paper
+    steps, reward = look_ahead(replay, rows, args.n_step, args.gamma)  # one step, in plain SAC
     return {
         "rows": rows,
         "obs": cropped_obs(replay, rows, args),

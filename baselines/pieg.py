@@ -61,7 +61,7 @@ class Args:
 
     # The paper: the encoder and the augmentation
     backbone: Literal["resnet18", "resnet50", "small"] = "resnet18"  # small is ours
-    weights: str | None = "timm/resnet18.tv_in1k"  # a name on Hugging Face, a folder, or None
+    weights: str | None = "timm/BACKBONE.tv_in1k"  # a name on Hugging Face, a folder, or None
     stages: Literal[1, 2, 3, 4] = 2  # the ResNet is cut after this stage
     encoder_dim: int = 1024  # width of the one layer of the encoder that is trained
     overlay_dir: str | None = None  # pictures; by default Places365 if downloaded, else generated
@@ -74,7 +74,7 @@ class Args:
     """modes to score"""
     eval_episodes: int = 30  # episodes a mode in the final evaluation
     video_dir: str | None = None  # clips for the video modes, in place of the benchmark's
-    compile: bool = False  # torch.compile the losses, with CUDA graphs on a GPU
+    compile: bool = False  # torch.compile the main losses, with CUDA graphs on a GPU
     bf16: bool = False  # train the policy's convolutions in bfloat16
 
     # Part 2: faster learning
@@ -221,9 +221,13 @@ class FrozenEncoder(nn.Module):
 
     def __init__(self, size: int, args: Args) -> None:
         super().__init__()
+        if args.stages >= len(RESNETS[args.backbone]):
+            raise UserError(f"The {args.backbone} backbone has fewer stages. Lower --stages.")
         resnet = ResNet(args.backbone, nn.BatchNorm2d, args.stages).requires_grad_(False)
         if args.weights:
-            load_resnet(resnet, args.weights)
+            load_resnet(resnet, args.weights.replace("BACKBONE", args.backbone))
+        else:
+            print("warning: without --weights, the frozen ResNet is random.", file=sys.stderr)
         self.resnet = Convolutions(resnet, bf16=args.bf16)
         side = math.ceil(size / 2 ** (args.stages + 1))
         inputs = max(2 * args.frame_stack - 2, 1) * resnet.channels * side**2
@@ -501,7 +505,7 @@ def shifted_batch(
 ) -> Tensors:
     """Transitions, whose two observations each have their own random shift."""
     rows = replay.sample(batch_size, frame_stack)
-    steps, reward = look_ahead(replay, rows, n_step, gamma)  # one step, in the paper
+    steps, reward = look_ahead(replay, rows, n_step, gamma)  # one step, in plain SAC
     stacks = replay.stacks(rows, frame_stack)
     obs = replay.get("frame", stacks).flatten(1, 2)
     next_obs = replay.get("frame", replay.stacks(rows + steps, frame_stack)).flatten(1, 2)
@@ -655,7 +659,7 @@ def draw_panel(run: "Run", *views: Tensor) -> None:
 
 
 # ===================================== Part 2: our additions ======================================
-# Each is behind a flag that `paper` leaves off. docs/svea.md says what they are for.
+# Each is behind a flag that `paper` leaves off, but for `look_ahead`, which DrQ-v2 itself has.
 
 
 def decay_rates(optimizers: dict[str, Optimizer], progress: float) -> None:

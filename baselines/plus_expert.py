@@ -52,9 +52,9 @@ class Args:
     hidden_dim: int = 1024  # width of the layers after it
     fast_render: bool = False  # ours: coarser shapes and shadows, but in the final evaluation
 
-    # The method that is given an expert. Its settings are those of its own script
+    # The method that is given an expert, with Figure 7's settings from its own script
     method: Literal["svea", "soda", "sgqn", "vai"] = "svea"
-    aug: Literal["overlay", "conv"] = "overlay"  # the strong augmentation; VAI has none
+    aug: Literal["overlay", "conv"] = "overlay"  # the strong augmentation; not VAI's
     overlay_dir: str | None = None  # pictures; by default Places365 if downloaded, else generated
     aux_lr: float = 3e-4  # SODA and SGQN: the auxiliary task's learning rate
     aux_tau: float = 0.005  # SODA: how far the slow copy moves
@@ -900,14 +900,17 @@ def start_run(
     if args.masker and args.method != "vai":
         raise UserError("--masker is VAI's. Add --method vai, or leave it out.")
     masker = cache.stored_program(args.masker, "masker.pt2")
-    if masker and files.read_description(masker).get("input") != "masker":
-        raise UserError(f"{masker} is not a masker. Give the folder of `vai.py --stages 2`.")
+    about = files.read_description(masker) if masker else {}
+    if masker and (about.get("input"), about.get("env")) != ("masker", args.env):
+        raise UserError(f"{masker} is no masker for {args.env}. Train one by `vai.py --stages 2`.")
     parts = {"networks": agent, **agent.optimizers, "episode": episode}
     hashes = {"expert_sha1": given and given[1], "masker_sha1": origins.file_hash(masker)}
     run = Run(args, parts, replay, overlay=agent.overlays, **hashes)
     expert = find_expert(run, given)
     if isinstance(agent, VaiExpert) and run.step == 0:  # later it is in the checkpoint
         flags = {"env": args.env, "preset": args.preset, "seed": args.seed, "stages": 2}
+        flags |= {"action-repeat": args.action_repeat, "overlay-dir": args.overlay_dir}
+        flags |= {"buffer-size": 100, "margin": 2}  # it ends before it would use either
         view = {"image-size": replay.columns["frame"].shape[-1], "camera": args.camera}
         masker = masker or cache.produce(run, "baselines.vai", "masker.pt2", flags | view)
         agent.masker.load_state_dict(read_file(masker)["program"].state_dict)

@@ -68,7 +68,7 @@ class Args:
     """modes to score"""
     eval_episodes: int = 30  # episodes a mode in the final evaluation
     video_dir: str | None = None  # clips for the video modes, in place of the benchmark's
-    compile: bool = False  # torch.compile the losses, with CUDA graphs on a GPU
+    compile: bool = False  # torch.compile the main losses, with CUDA graphs on a GPU
     bf16: bool = False  # train the policy's convolutions in bfloat16
 
     # Part 2: faster learning
@@ -307,7 +307,7 @@ def critic_and_actor(size: int, action_dim: int, args: Args) -> tuple["PixelCrit
 
 
 class PixelCritic(nn.Module):
-    """Owns the convolutions: only its loss trains them."""
+    """Owns the convolutions, which the actor's loss does not train."""
 
     def __init__(self, size: int, action_dim: int, args: Args) -> None:
         super().__init__()
@@ -443,7 +443,7 @@ def shift(images: Tensor, offsets: Tensor, reach: int | None = None) -> Tensor:
 def cropped_batch(replay: "Replay", args: Args) -> Tensors:
     """Transitions, whose two observations each have their own random crop."""
     rows = replay.sample(args.batch_size, args.frame_stack)
-    steps, reward = look_ahead(replay, rows, args.n_step, args.gamma)  # one step, in the paper
+    steps, reward = look_ahead(replay, rows, args.n_step, args.gamma)  # one step, in plain SAC
     return {
         "rows": rows,
         "obs": cropped_obs(replay, rows, args),

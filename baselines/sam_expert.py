@@ -72,7 +72,7 @@ class Args:
     """modes to score"""
     eval_episodes: int = 30  # episodes a mode in the final evaluation
     video_dir: str | None = None  # clips for the video modes, in place of the benchmark's
-    compile: bool = False  # torch.compile the losses, with CUDA graphs on a GPU
+    compile: bool = False  # torch.compile the main losses, with CUDA graphs on a GPU
     bf16: bool = False  # train the policy's convolutions in bfloat16
 
     # The view, and logging

@@ -75,7 +75,7 @@ class Args:
     """modes to score"""
     eval_episodes: int = 30  # episodes a mode in the final evaluation
     video_dir: str | None = None  # clips for the video modes, in place of the benchmark's
-    compile: bool = False  # torch.compile the losses, with CUDA graphs on a GPU
+    compile: bool = False  # torch.compile the main losses, with CUDA graphs on a GPU
     bf16: bool = False  # train the policy's convolutions in bfloat16
 
     # Part 2: faster learning
@@ -364,7 +364,7 @@ def critic_and_actor(size: int, action_dim: int, args: Args) -> tuple["PixelCrit
 
 
 class PixelCritic(nn.Module):
-    """Owns the convolutions: only its loss trains them."""
+    """Owns the convolutions, which the actor's loss does not train."""
 
     def __init__(self, size: int, action_dim: int, args: Args) -> None:
         super().__init__()
@@ -565,7 +565,7 @@ def shifted_batch(
 ) -> Tensors:
     """Transitions, whose two observations each have their own random shift."""
     rows = replay.sample(batch_size, frame_stack)
-    steps, reward = look_ahead(replay, rows, n_step, gamma)  # one step, in the paper
+    steps, reward = look_ahead(replay, rows, n_step, gamma)  # one step, in plain SAC
     stacks = replay.stacks(rows, frame_stack)
     obs = replay.get("frame", stacks).flatten(1, 2)
     next_obs = replay.get("frame", replay.stacks(rows + steps, frame_stack)).flatten(1, 2)

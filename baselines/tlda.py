@@ -3,9 +3,9 @@
 Yuan et al., "Don't Touch What Matters: Task-Aware Lipschitz Data Augmentation for Visual
 Reinforcement Learning", 2022. SAC's equations are numbered as in svea.py.
 
-For each observation, it blurs each of 144 spots in turn and sees how far the actor's output moves.
-Where it moves more than on average, the pixels stay as they are. The rest is svea.py. The 144
-further passes make it the slowest method here.
+For each observation, it blurs each spot of a grid in turn and sees how far the actor's output
+moves. Where it moves more than on average, the pixels stay as they are. The rest is svea.py. The
+paper's 144 further passes make it the slowest method here.
 
     python baselines/tlda.py --env walker_stand    # run it again to resume
     python baselines/tlda.py --env walker_stand --aug overlay
@@ -75,7 +75,7 @@ class Args:
     """modes to score"""
     eval_episodes: int = 30  # episodes a mode in the final evaluation
     video_dir: str | None = None  # clips for the video modes, in place of the benchmark's
-    compile: bool = False  # torch.compile the losses, with CUDA graphs on a GPU
+    compile: bool = False  # torch.compile the main losses, with CUDA graphs on a GPU
     bf16: bool = False  # train the policy's convolutions in bfloat16
 
     # Part 2: faster learning
@@ -321,7 +321,7 @@ def critic_and_actor(size: int, action_dim: int, args: Args) -> tuple["PixelCrit
 
 
 class PixelCritic(nn.Module):
-    """Owns the convolutions: only its loss trains them."""
+    """Owns the convolutions, which the actor's loss does not train."""
 
     def __init__(self, size: int, action_dim: int, args: Args) -> None:
         super().__init__()
@@ -528,7 +528,7 @@ def shifted_batch(
 ) -> Tensors:
     """Transitions, whose two observations each have their own random shift."""
     rows = replay.sample(batch_size, frame_stack)
-    steps, reward = look_ahead(replay, rows, n_step, gamma)  # one step, in the paper
+    steps, reward = look_ahead(replay, rows, n_step, gamma)  # one step, in plain SAC
     stacks = replay.stacks(rows, frame_stack)
     obs = replay.get("frame", stacks).flatten(1, 2)
     next_obs = replay.get("frame", replay.stacks(rows + steps, frame_stack)).flatten(1, 2)

@@ -78,7 +78,7 @@ class Args:
     """modes to score"""
     eval_episodes: int = 30  # episodes a mode in the final evaluation
     video_dir: str | None = None  # clips for the video modes, in place of the benchmark's
-    compile: bool = False  # torch.compile the losses, with CUDA graphs on a GPU
+    compile: bool = False  # torch.compile the main losses, with CUDA graphs on a GPU
     bf16: bool = False  # train the policy's convolutions in bfloat16
 
     # Part 2: faster learning
@@ -361,6 +361,7 @@ def pretrain(run: "Run", agent: VAI, env: Any, overlays: Overlays) -> None:
         labels = functools.cache(lambda: label_all(agent, frames))  # once stage 1 has ended
         updates = tqdm(range(done, 2 * args.stage_updates), "stages 1 and 2", mininterval=10)
         with on_stop_signals(STOP.set):
+            started = time.monotonic() - run.seconds
             for number in updates:
                 stage, update = divmod(number, args.stage_updates)
                 if stage == 0:
@@ -371,7 +372,10 @@ def pretrain(run: "Run", agent: VAI, env: Any, overlays: Overlays) -> None:
                 optimizer = agent.optimizers["masker" if stage else "transporter"]
                 optimizer.param_groups[0]["lr"] = 1e-3 * 0.95 ** (update // 200)
                 descend(optimizer, loss)
-                agent.pretrained += 1
+                agent.pretrained.add_(1)
+                run.seconds = time.monotonic() - started
+                if number % 1000 == 500:
+                    run.save()
                 if STOP.is_set():
                     run.stop()
         draw_masks(run, agent, *new_scenes(frames, labels(), pool, args))
@@ -461,7 +465,7 @@ def critic_and_actor(size: int, action_dim: int, args: Args) -> tuple["PixelCrit
 
 
 class PixelCritic(nn.Module):
-    """Owns the convolutions: only its loss trains them."""
+    """Owns the convolutions, which the actor's loss does not train."""
 
     def __init__(self, size: int, action_dim: int, args: Args) -> None:
         super().__init__()
@@ -642,7 +646,6 @@ def soft_update(target: nn.Module, online: nn.Module, tau: float) -> None:
 
 
 # ----------------------------------------- Augmentations ------------------------------------------
-# Parameters are drawn for each sample, and shared by its frames.
 
 
 def to_unit(pixels: Tensor) -> Tensor:
@@ -716,7 +719,7 @@ def on_device(overlays: Overlays, index: int, device: str) -> Tensor:
 def cropped_batch(replay: "Replay", args: Args) -> Tensors:
     """Transitions, whose two observations each have their own random crop."""
     rows = replay.sample(args.batch_size, args.frame_stack)
-    steps, reward = look_ahead(replay, rows, args.n_step, args.gamma)  # one step, in the paper
+    steps, reward = look_ahead(replay, rows, args.n_step, args.gamma)  # one step, in plain SAC
     return {
         "rows": rows,
         "obs": cropped_obs(replay, rows, args),

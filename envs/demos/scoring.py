@@ -74,4 +74,4 @@ def report(
     def score(mode: str) -> dict[str, Any]:
         return rig.evaluate(controller, args, demos, mode, run.dir / f"{mode}.mp4")
 
-    scores.report(run, score, action_repeat=demos.source.task.get("action_repeat"), **notes)
+    scores.report(run, score, None, action_repeat=demos.source.task.get("action_repeat"), **notes)
