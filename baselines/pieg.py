@@ -80,6 +80,7 @@ class Args:
     # Part 2: faster learning
     layer_norm: bool = False  # ours: LayerNorm in the actor's and the critic's hidden layers
     lr_decay: bool = False  # ours: their learning rate falls along a cosine
+    action_penalty: float = 0.0  # ours: weight on the actor's squared output, or its tanh saturates
 
     # The view, and logging
     image_size: int | None = None  # side of a frame in pixels; by default the task's
@@ -97,7 +98,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         total_steps=30_000, action_repeat=4, start_steps=500, lr=7e-4, gamma=0.97, tau=0.03,
         noise_end=0.2, noise_steps=5000, feature_dim=64, hidden_dim=256, layer_norm=True,
         lr_decay=True, fast_render=True, checkpoint_every=1000, eval_short_episodes=1,
-        eval_episodes=25,
+        eval_episodes=25, action_penalty=0.1,
         update_every=4, batch_size=16, encoder_dim=128),
     "quick walker_stand": dict(total_steps=20_000),
     "quick finger_*": dict(action_repeat=2),
@@ -197,9 +198,11 @@ class DrQv2(nn.Module):
         metrics = self.losses["critic"](batch, streams, noise)
         descend(self.optimizers["critic"], metrics["losses/critic"], self.optimizers["encoder"])
         features = metrics.pop("features")  # from before that step, which saves a pass
-        action = noisy_action(self.actor(features), noise, self.args.noise_clip)
+        logits = self.actor.logits(features)
+        action = noisy_action(logits.tanh(), noise, self.args.noise_clip)
         metrics["losses/actor"] = actor_loss(self.critic(features, action))
-        descend(self.optimizers["actor"], metrics["losses/actor"])
+        penalty = self.args.action_penalty * logits.square().mean()  # 0 in the paper
+        descend(self.optimizers["actor"], metrics["losses/actor"] + penalty)
         soft_update(self.target, self.critic, self.args.tau)
         return metrics
 
@@ -305,10 +308,14 @@ def main(args: Args) -> None:
 # -------------------------------------------- Networks --------------------------------------------
 
 
-class FeatureActor(nn.Sequential):
+class FeatureActor(nn.Module):
     def __init__(self, features: int, action_dim: int, args: Args) -> None:
+        super().__init__()
         head = pixel_head(args.feature_dim, action_dim, args)
-        super().__init__(projection(features, args.feature_dim), head, nn.Tanh())
+        self.logits = nn.Sequential(projection(features, args.feature_dim), head)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.logits(features).tanh()
 
 
 class FeatureCritic(nn.Module):
@@ -725,6 +732,7 @@ ABOVE_ZERO |= {"batch_size", "buffer_size", "lr", "n_step", "noise_steps", "feat
 ABOVE_ZERO |= {"hidden_dim", "encoder_dim", "checkpoint_every", "eval_short_episodes"}
 ABOVE_ZERO |= {"eval_episodes"}
 MAY_BE_ZERO = {"seed", "gamma", "noise_start", "noise_end", "noise_clip", "eval_every"}
+MAY_BE_ZERO |= {"action_penalty"}
 AT_MOST_ONE = {"gamma", "tau"}
 
 

@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,6 +15,7 @@ from torch import nn
 
 import svea
 from baselines import drqv2, pad, pieg, plus_expert, rad, sam_expert, sgqn, soda, tlda, vai
+from envs import panels
 
 
 @pytest.fixture(autouse=True)
@@ -301,3 +303,8 @@ def test_svea_with_an_expert_halves_the_loss_between_the_two_views():
     obs, label, pool = torch.rand(4, 9, 84, 84), torch.rand(4, 6), torch.zeros(1, 3, 84, 84, dtype=torch.uint8)
     wanted = sum((agent.student(255 * view) - label).square().sum() for view in (obs, obs / 2)) / 4 / 2
     assert agent.update(obs, label, pool)[0]["distillation"].item() == pytest.approx(wanted.item(), rel=1e-4)
+
+
+def test_a_panel_clips_what_noise_pushed_out_of_range():
+    panel = panels.write(Path("panel.png"), [np.array([-0.01, 0.5, 1.01]).reshape(1, 3, 1, 1)])
+    assert panel.flatten().tolist() == [0, 127, 255]
