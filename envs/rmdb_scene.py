@@ -29,6 +29,9 @@ LOOKS = {
                   ((0.8, 0.1, 0.1), (0.5, 0.5, 0.5), (0.9, 0.9, 0.2))),
     "test5": Look(("sponge", (0.9, 0.8, 0.3), (0.5, 0.4, 0.1)), (0.3, 0.2, 0),
                   ((0.5, 0.1, 0.6), (0.1, 0.5, 0.2), (0.2, 0.7, 0.9))),
+    # For choosing settings. It shares no pattern and no colour with a test.
+    "validation": Look(("dots", (0.2, 0.3, 0.45), (0.55, 0.6, 0.5)), (0.8, 0.35, 0.45),
+                       ((0.55, 0.35, 0.15), (0.6, 0.9, 0.6), (0.7, 0.7, 1))),
 }  # fmt: skip
 TINTED = ("wall", "floor", "pedestal", "cube", "object/peg", "board")  # materials
 

@@ -18,7 +18,7 @@ MODES = {
         *("color_video_easy", "color_video_hard"),
         *(f"distracting_{intensity}" for intensity in INTENSITIES),
     ),
-    "RMDB": ("train", "test1", "test2", "test3", "test4", "test5"),
+    "RMDB": ("train", "test1", "test2", "test3", "test4", "test5", "validation"),
     "DOGB": ("train", "backgrounds", "scenarios"),
 }
 
@@ -41,7 +41,8 @@ class Task:
 
     def usual_modes(self) -> tuple[str, ...]:
         """Those that the papers report."""
-        return tuple(mode for mode in self.all_modes() if not mode.startswith(("distracting", "color_video")))
+        others = "distracting", "color_video", "validation"
+        return tuple(mode for mode in self.all_modes() if not mode.startswith(others))
 
     def mode(self, name: str) -> str:
         """The proper spelling of one of this task's modes."""

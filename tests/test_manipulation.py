@@ -19,6 +19,7 @@ import eagle
 import segnet_pretrain
 import svea
 from envs import UserError, dogb, dogb_scene, find_task, make_env
+from envs.rmdb_scene import LOOKS
 
 HAS_ISAAC = importlib.util.find_spec("isaacsim") is not None
 RMDB = ["rmdb_reach", "rmdb_push", "rmdb_pegbox", "rmdb_hammer"]
@@ -196,3 +197,12 @@ def test_the_scripts_train_on_it(task, monkeypatch):
 def test_an_unsuitable_environment_is_refused(name, message):
     with pytest.raises(UserError, match=message):
         make_env(name, pixels=False)
+
+
+def test_rmdbs_validation_shares_no_look_with_a_test_and_is_not_scored_unasked():
+    def parts(look):
+        return {*look.table, look.tint, *look.distractors}
+
+    others = [look for mode, look in LOOKS.items() if mode != "validation"]
+    assert parts(LOOKS["validation"]).isdisjoint(set().union(*map(parts, others)))
+    assert find_task("rmdb_push").usual_modes() == ("train", "test1", "test2", "test3", "test4", "test5")
