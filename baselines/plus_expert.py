@@ -342,8 +342,8 @@ def guided_gradient(network: nn.Module, value: Callable[[Tensor], Tensor], obs: 
 
     relus = [layer for layer in network.modules() if isinstance(layer, nn.ReLU)]
     hooks = [layer.register_forward_hook(guide) for layer in relus]
-    obs = obs.detach().requires_grad_()
     with torch.enable_grad():
+        obs = obs.detach().requires_grad_().view_as(obs)  # torch's FLOP counter fails on a leaf
         (gradient,) = torch.autograd.grad(value(obs).sum(), obs)
     for hook in hooks:
         hook.remove()

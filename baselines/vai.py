@@ -378,7 +378,7 @@ def pretrain(run: "Run", agent: VAI, env: Any, overlays: Overlays) -> None:
                     run.save()
                 if STOP.is_set():
                     run.stop()
-        draw_masks(run, agent, *new_scenes(frames, labels(), pool, args))
+        draw_stages(run, agent, *new_scenes(frames, labels(), pool, args))
         run.save()
     agent.masker.eval()
 
@@ -437,7 +437,7 @@ def jittered(frames: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def draw_masks(run: "Run", agent: VAI, scene: Tensor, clean: Tensor, label: Tensor) -> None:
+def draw_stages(run: "Run", agent: VAI, scene: Tensor, clean: Tensor, label: Tensor) -> None:
     """masks.png: frames, the keypoints' labels, the masker's inputs, and its masks of them."""
     views = clean, label, scene, agent.masker.eval().masks(scene)
     panels.write(run.dir / "masks.png", [view[:8].cpu().numpy() for view in views])

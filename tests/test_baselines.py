@@ -97,7 +97,7 @@ def test_each_trains_on_the_robot_benchmarks(name, task, mode, monkeypatch):
 
 def test_vai_resumes_within_its_stages_and_gives_a_student_its_masker(expert_dir, monkeypatch):
     vai, plus = load("vai")[1], load("plus_expert")[1]
-    flags = "--env", "cartpole_swingup", "--stages", 2, "--image-size", 84, "--action-repeat", 100
+    flags = "--env", "cartpole_swingup", "--stages", 2, "--image-size", 84, "--margin", 2
     for stage in "frame_pairs", "new_scenes":
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             draw = getattr(vai, stage)

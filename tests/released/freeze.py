@@ -97,7 +97,8 @@ def tool_help(root, tool):
     with argv, contextlib.redirect_stdout(text), contextlib.suppress(SystemExit):
         runpy.run_path(str(root / path), run_name="__main__")
     flags = re.findall(r"(?:^[│| ]{0,2}|, )(--[a-z][\w-]*)", text.getvalue(), re.MULTILINE)
-    choices = re.findall(r"\w+", " ".join(re.findall(r"\{([\w,]+)\}", text.getvalue())))
+    unwrapped = re.sub(r"[│|\s]", "", text.getvalue())  # a long list of choices takes several lines
+    choices = re.findall(r"\w+", " ".join(re.findall(r"\{([\w,]+)\}", unwrapped)))
     return sorted({*flags, *choices} - {"None", "True", "False"})
 
 
