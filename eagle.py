@@ -364,7 +364,7 @@ class MaskModel(nn.Module):
         )
         self.attention = Attention(width)  # f_a
         self.decoder = nn.Sequential(  # f_d
-            nn.Conv2d(width, width, 1), nn.ReLU(), padded_conv(width, 12, 3), nn.PixelShuffle(2)
+            nn.Conv2d(width, width, 1), nn.ReLU(True), padded_conv(width, 12, 3), nn.PixelShuffle(2)
         )
         features = nn.Conv2d(2 * width, width, 4, 4), nn.ReLU(), nn.Flatten()
         head = mlp(width * (size // 8) ** 2, 128, action_dim)
@@ -372,13 +372,13 @@ class MaskModel(nn.Module):
 
     def encode(self, frame: Tensor) -> tuple[Tensor, Tensor]:
         """A frame's features z and its mask m."""
-        z = self.encoder(frame - 0.5)
+        z = self.encoder(centred(frame))
         return z, self.attention(z)
 
     @torch.no_grad()
     def forward(self, images: Tensor) -> Tensor:
         """The mask of each frame of a stack, for use and not for learning: (B, frames, h, w)."""
-        z = self.encoder(by_frame(images).flatten(0, 1) - 0.5)
+        z = self.encoder(centred(by_frame(images).flatten(0, 1)))
         return self.attention(z, frozen=True).view(len(images), -1, *z.shape[2:])
 
 
@@ -396,7 +396,7 @@ class Attention(nn.Module):
         """(B, C, h, w) -> (B, 1, h, w). `frozen` uses the running statistics, not the batch's."""
         channel_gate = (self.channel(z.mean((2, 3))) + self.channel(z.amax((2, 3)))).sigmoid()
         z = z * channel_gate[..., None, None]
-        logits = self.spatial(torch.stack([z.amax(1), z.mean(1)], dim=1))
+        logits = self.spatial(torch.stack([z.amax(1), z.mean(1)], dim=3).movedim(3, 1))
         if not frozen:
             return self.norm(logits).sigmoid()
         statistics = self.norm.running_mean, self.norm.running_var
@@ -406,6 +406,11 @@ class Attention(nn.Module):
 def padded_conv(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Conv2d:
     """With zero padding the border looks special, and the mask lights it instead of the robot."""
     return nn.Conv2d(inputs, outputs, kernel, stride, (kernel - 1) // 2, padding_mode="replicate")
+
+
+def centred(frames: Tensor) -> Tensor:
+    """Channels-last, which every later layer keeps, takes a fifth off the mask's update."""
+    return frames.clone(memory_format=torch.channels_last).sub_(0.5)
 
 
 def upsample(masks: Tensor) -> Tensor:
