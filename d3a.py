@@ -109,9 +109,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         n_step=3, layer_norm=True, lr_decay=True, fast_render=True, checkpoint_every=1000,
         eval_short_episodes=1, eval_episodes=25),
     "quick walker_stand": dict(total_steps=20_000),
-    "quick cartpole_*": dict(
-        total_steps=16_000, frame_stack=2, gamma=0.95, temperature=0.3, temperature_lr=1e-4,
-        encoder="fine", hidden_dim=128, n_step=4, eval_every=0),
+    "quick cartpole_*": dict(total_steps=24_000, gamma=0.95, n_step=2, eval_every=0),
     "smoke *": dict(
         total_steps=30, action_repeat=100, start_steps=8, batch_size=4, encoder="small",
         hidden_dim=32, fast_render=True, checkpoint_every=12, eval_every=20, eval_short_episodes=1,
@@ -802,47 +800,7 @@ def small_encoder(size: int, args: Args) -> tuple[nn.Module, int]:
     if args.encoder == "small":
         side = ((size - 1) // 3 - 1) // 2 - 2
         return SmallEncoder(args.frame_stack, args.bf16), 32 * side**2
-    if args.encoder == "fine":
-        return FineGlimpse(), (FineGlimpse.SIDE**2 + 2) * args.frame_stack
     return legacy("retired_encoder")(args)
-
-
-class FineGlimpse(nn.Module):
-    """`quick`'s encoder for cartpole: what stands out in a frame, through a window centred on it.
-
-    The window (Gregor et al. 2015) undoes the random shift. Five weights on a pixel's colour and
-    contrast decide what stands out, before any pooling: a pole is only two pixels wide.
-    """
-
-    SIDE = 5
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.weights = nn.Parameter(torch.zeros(5))  # red, green, blue, contrast, bias
-
-    def salience(self, frames: Tensor) -> Tensor:  # (N, 3, H, W) -> (N, H, W)
-        pixels = frames.flatten(2)
-        squares = (pixels - pixels.mean(dim=2, keepdim=True)).square()
-        precision = 1 / (3 * squares.mean(dim=2)[:, None] + 3e-4)
-        contrast = (precision @ squares).sqrt() - 2.3  # in deviations of the frame's colours
-        color = 2 * self.weights[:3]
-        total = color.expand(pixels.shape[0], 1, 3) @ pixels + (self.weights[4] - color.sum() / 2)
-        return F.hardtanh(total + contrast * self.weights[3].exp() / 2, 0, 1).view_as(frames[:, 0])
-
-    def forward(self, images: Tensor) -> Tensor:  # -> (B, (SIDE² + 2) * frames)
-        fine = torch.linspace(-1, 1, images.shape[-1], device=images.device)
-        axis = fine[1::3]
-        blur = (-120 * (fine[:, None] - axis).square()).clamp(min=-15).softmax(dim=1) / 3  # (H, h)
-        salience = blur.T @ (self.salience(by_frame(images).flatten(0, 1)) @ blur)  # (N, h, w)
-        salience = 12 * salience / (salience.sum((1, 2), keepdim=True) + 1)  # faint reads as bright
-        weight = (salience + 0.01).square().square()  # thick parts outweigh thin ones
-        profiles = torch.stack([weight.sum(2), weight.sum(1)], dim=1)
-        centre = profiles @ axis / weight.sum((1, 2))[:, None]
-        places = centre[..., None] + torch.linspace(-0.5, 0.5, self.SIDE, device=images.device)
-        down, across = (-13 * (places[..., None] - axis).square()).clamp(min=-15).exp().unbind(1)
-        seen = torch.cat([(down @ salience @ across.mT).flatten(1) / 4, 2 * centre], dim=1)
-        seen = seen.unflatten(0, (images.shape[0], -1))
-        return torch.cat([seen[:, -1], 3 * seen.diff(dim=1).flatten(1)], dim=1)  # and its changes
 
 
 def to_device(network: nn.Module, device: str) -> None:

@@ -81,6 +81,44 @@ class Glimpse(nn.Module):
         return torch.cat([seen[:, -1], 2 * seen.diff(dim=1).flatten(1)], dim=1)  # the newest frame, and the changes
 
 
+class FineGlimpse(nn.Module):
+    """--encoder fine: what stands out in a frame, through a window centred on it.
+
+    The window (Gregor et al. 2015) undoes the random shift. Five weights on a pixel's colour and
+    contrast decide what stands out, before any pooling: a pole is only two pixels wide.
+    """
+
+    SIDE = 5
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.weights = nn.Parameter(torch.zeros(5))  # red, green, blue, contrast, bias
+
+    def salience(self, frames: Tensor) -> Tensor:  # (N, 3, H, W) -> (N, H, W)
+        pixels = frames.flatten(2)
+        squares = (pixels - pixels.mean(dim=2, keepdim=True)).square()
+        precision = 1 / (3 * squares.mean(dim=2)[:, None] + 3e-4)
+        contrast = (precision @ squares).sqrt() - 2.3  # in deviations of the frame's colours
+        color = 2 * self.weights[:3]
+        total = color.expand(pixels.shape[0], 1, 3) @ pixels + (self.weights[4] - color.sum() / 2)
+        return F.hardtanh(total + contrast * self.weights[3].exp() / 2, 0, 1).view_as(frames[:, 0])
+
+    def forward(self, images: Tensor) -> Tensor:  # -> (B, (SIDE² + 2) * frames)
+        fine = torch.linspace(-1, 1, images.shape[-1], device=images.device)
+        axis = fine[1::3]
+        blur = (-120 * (fine[:, None] - axis).square()).clamp(min=-15).softmax(dim=1) / 3  # (H, h)
+        salience = blur.T @ (self.salience(images.unflatten(1, (-1, 3)).flatten(0, 1)) @ blur)  # (N, h, w)
+        salience = 12 * salience / (salience.sum((1, 2), keepdim=True) + 1)  # faint reads as bright
+        weight = (salience + 0.01).square().square()  # thick parts outweigh thin ones
+        profiles = torch.stack([weight.sum(2), weight.sum(1)], dim=1)
+        centre = profiles @ axis / weight.sum((1, 2))[:, None]
+        places = centre[..., None] + torch.linspace(-0.5, 0.5, self.SIDE, device=images.device)
+        down, across = (-13 * (places[..., None] - axis).square()).clamp(min=-15).exp().unbind(1)
+        seen = torch.cat([(down @ salience @ across.mT).flatten(1) / 4, 2 * centre], dim=1)
+        seen = seen.unflatten(0, (images.shape[0], -1))
+        return torch.cat([seen[:, -1], 3 * seen.diff(dim=1).flatten(1)], dim=1)  # and its changes
+
+
 class Keypoints(nn.Module):
     """--encoder keypoints: where each of 16 filters responds in each frame (Levine et al. 2016).
 
@@ -103,7 +141,9 @@ def retired_encoder(args: Any) -> tuple[nn.Module, int]:
     """The encoder that --encoder names, and its number of outputs."""
     if args.encoder == "keypoints":
         return Keypoints(args.bf16), 32 * args.frame_stack
+    if args.encoder == "fine":
+        return FineGlimpse(), (FineGlimpse.SIDE**2 + 2) * args.frame_stack
     return Glimpse(args.bf16), (Glimpse.SIDE**2 + 2) * args.frame_stack
 
 
-NAMES = {each.__name__: each for each in (Student, Glimpse, Keypoints, retired_encoder)}
+NAMES = {each.__name__: each for each in (Student, Glimpse, FineGlimpse, Keypoints, retired_encoder)}

@@ -27,6 +27,6 @@ def test_it_is_three_plain_convolutions_of_centred_pixels(size, side):
 def test_the_methods_share_the_base_agents_settings(task):
     base, *others = (asdict(script.SCRIPT.preset("quick", task)) for script in (svea, dda, d3a))
     del base["aug"]
-    assert base["encoder"] == ("fine" if task == "cartpole_swingup" else "small")
+    assert base["encoder"] == "small"
     for other in others:
         assert {name: other[name] for name in base} == base
