@@ -99,6 +99,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         n_step=3, layer_norm=True, lr_decay=True, fast_render=True, checkpoint_every=1000,
         eval_short_episodes=1, eval_episodes=25),
     "quick walker_stand": dict(total_steps=20_000),
+    "quick walker_walk": dict(total_steps=45_000),
     "quick cartpole_*": dict(total_steps=24_000, gamma=0.95, n_step=2, eval_every=0),
     "smoke *": dict(
         total_steps=30, action_repeat=100, start_steps=8, batch_size=4, encoder="small",

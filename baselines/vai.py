@@ -105,7 +105,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         random_steps=1000, stage_updates=600, stage_batch_size=8, keypoints=12,
         keypoint_channels=8),
     "quick walker_stand": dict(total_steps=20_000),
-    "quick cartpole_*": dict(total_steps=24_000, gamma=0.95),
+    "quick walker_walk": dict(total_steps=45_000),
+    "quick cartpole_*": dict(total_steps=24_000, gamma=0.95, n_step=2),
     "smoke *": dict(
         total_steps=30, action_repeat=100, start_steps=8, batch_size=4, encoder="small",
         hidden_dim=32, fast_render=True, checkpoint_every=12, eval_every=20, eval_short_episodes=1,
