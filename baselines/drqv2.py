@@ -401,7 +401,7 @@ class Attention(nn.Module):
         """(B, C, h, w) -> (B, 1, h, w). `frozen` uses the running statistics, not the batch's."""
         channel_gate = (self.channel(z.mean((2, 3))) + self.channel(z.amax((2, 3)))).sigmoid()
         z = z * channel_gate[..., None, None]
-        logits = self.spatial(torch.stack([z.amax(1), z.mean(1)], dim=1))
+        logits = self.spatial(torch.stack([z.amax(1), z.mean(1)], dim=3).movedim(3, 1))
         if not frozen:
             return self.norm(logits).sigmoid()
         statistics = self.norm.running_mean, self.norm.running_var
