@@ -409,7 +409,7 @@ def padded_conv(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.C
 
 
 def centred(frames: Tensor) -> Tensor:
-    """Channels-last, which every later layer keeps, takes a fifth off the mask's update."""
+    """In channels-last, which the later layers keep: it takes a tenth off an update on a CPU."""
     return frames.clone(memory_format=torch.channels_last).sub_(0.5)
 
 
