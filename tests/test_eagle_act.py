@@ -104,7 +104,8 @@ def test_the_masks_losses_are_eagles():
     theirs, ours = eagle.MaskModel(32, 2, 4), eagle_act.MaskNetworks(32, 2, 4)
     ours.load_state_dict(theirs.state_dict())
     inputs = *torch.rand(2, 3, 3, 32, 32), torch.rand(3, 2)
-    assert eagle_act.frame_losses(ours, *inputs) == eagle.mask_losses(theirs, *inputs)
+    # Their memory layouts differ, and so does the order in which a loss is summed.
+    torch.testing.assert_close(eagle_act.frame_losses(ours, *inputs), eagle.mask_losses(theirs, *inputs))
 
 
 def test_each_loss_trains_its_own_networks(demos):
