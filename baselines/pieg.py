@@ -99,7 +99,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         noise_end=0.2, noise_steps=5000, feature_dim=64, hidden_dim=256, layer_norm=True,
         lr_decay=True, fast_render=True, checkpoint_every=1000, eval_short_episodes=1,
         eval_episodes=25, action_penalty=0.1,
-        update_every=4, batch_size=16, encoder_dim=128),
+        batch_size=16, encoder_dim=128, frame_stack=2, image_size=64),
     "quick walker_stand": dict(total_steps=20_000),
     "quick finger_*": dict(action_repeat=2),
     "quick cartpole_*": dict(total_steps=24_000, action_repeat=8, gamma=0.95),

@@ -154,11 +154,14 @@ Tensors = dict[str, Tensor]
 @torch.no_grad()
 def sensitivity(policy: Callable[[Tensor], Tensor], obs: Tensor, spots: Tensor) -> Tensor:
     """K, (B, rows, columns): how far the policy's output moves when each spot is blurred."""
-    output = policy(obs)
-    obs = obs.contiguous(memory_format=torch.channels_last)  # once, and not for every spot
-    change = blurred(obs).contiguous(memory_format=torch.channels_last) - obs
-    moves = [policy(obs.addcmul(change, spot)) - output for spot in spots.flatten(0, 1)]
-    return (torch.stack(moves, dim=1).square().sum(dim=2) / 2).unflatten(1, spots.shape[:2])
+    weights = spots.flatten(0, 1)[:, None].expand(-1, *obs.shape[1:])
+    obs, change, weights = (  # once, and not for every observation
+        each.contiguous(memory_format=torch.channels_last)
+        for each in (obs, blurred(obs) - obs, weights)
+    )
+    pairs = zip(obs.split(1), change.split(1), strict=True)  # one at a time stays in the cache
+    moved = torch.stack([policy(each.addcmul(blur, weights)) for each, blur in pairs])
+    return ((moved - policy(obs)[:, None]).square().sum(dim=2) / 2).unflatten(1, spots.shape[:2])
 
 
 def spared(sensitivities: Tensor, size: int) -> Tensor:
