@@ -89,7 +89,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         eval_episodes=25, sam_size=224),
     "quick cartpole_*": dict(action_repeat=8),  # the repeats of drqv2_expert.py's `quick`
     "quick ball_in_cup_*": dict(action_repeat=4),
-    "quick walker_stand": dict(action_repeat=4),
+    "quick walker_stand": dict(action_repeat=4, total_steps=4000),
     "quick cheetah_run": dict(action_repeat=4),
     "quick finger_turn_*": dict(action_repeat=4),
     "quick finger_spin": dict(action_repeat=1),

@@ -97,9 +97,9 @@ PRESETS: dict[str, dict[str, Any]] = {
     "paper walker_walk": dict(lr=5e-4),
     "quick *": dict(
         total_steps=30_000, start_steps=500, batch_size=32, lr=7e-4, gamma=0.97, tau=0.05,
-        encoder_tau=0.1, temperature_lr=1e-3, encoder="small", feature_dim=64, hidden_dim=256,
+        encoder_tau=0.1, temperature=0.2, encoder="small", feature_dim=64, hidden_dim=256,
         n_step=3, layer_norm=True, lr_decay=True, fast_render=True, checkpoint_every=1000,
-        eval_short_episodes=1, eval_episodes=25,
+        eval_short_episodes=1, eval_episodes=25, image_size=92, margin=8,
         aux_batch_size=32),
     "quick walker_stand": dict(total_steps=20_000),
     "quick walker_walk": dict(total_steps=45_000),
@@ -114,7 +114,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "* dogb_*": dict(action_repeat=1, frame_stack=1, buffer_size=100_000, image_size=144,
                      eval_modes=("train", "backgrounds", "scenarios")),
     "* *:*": dict(action_repeat=1),  # a gymnasium environment
-    "quick dogb_*": dict(action_repeat=4),
+    "quick dogb_*": dict(image_size=136, action_repeat=4),
     "smoke rmdb_*": dict(action_repeat=5, eval_modes=("train", "test1")),
     "smoke dogb_*": dict(action_repeat=50),
 }  # fmt: skip
