@@ -155,10 +155,9 @@ Tensors = dict[str, Tensor]
 def sensitivity(policy: Callable[[Tensor], Tensor], obs: Tensor, spots: Tensor) -> Tensor:
     """K, (B, rows, columns): how far the policy's output moves when each spot is blurred."""
     weights = spots.flatten(0, 1)[:, None].expand(-1, *obs.shape[1:])
-    obs, change, weights = (  # once, and not for every observation
-        each.contiguous(memory_format=torch.channels_last)
-        for each in (obs, blurred(obs) - obs, weights)
-    )
+    weights = weights.contiguous(memory_format=torch.channels_last)  # the convolutions' layout
+    obs = obs.contiguous(memory_format=torch.channels_last)
+    change = blurred(obs).contiguous(memory_format=torch.channels_last) - obs
     pairs = zip(obs.split(1), change.split(1), strict=True)  # one at a time stays in the cache
     moved = torch.stack([policy(each.addcmul(blur, weights)) for each, blur in pairs])
     return ((moved - policy(obs)[:, None]).square().sum(dim=2) / 2).unflatten(1, spots.shape[:2])
