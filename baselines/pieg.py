@@ -20,6 +20,7 @@ import os
 import shutil
 import sys
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -81,6 +82,7 @@ class Args:
     layer_norm: bool = False  # ours: LayerNorm in the actor's and the critic's hidden layers
     lr_decay: bool = False  # ours: their learning rate falls along a cosine
     action_penalty: float = 0.0  # ours: weight on the actor's squared output, or its tanh saturates
+    echo: int = 1  # ours: batches to an update, all but one of them encoded for an earlier one
 
     # The view, and logging
     image_size: int | None = None  # side of a frame in pixels; by default the task's
@@ -99,7 +101,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         noise_end=0.2, noise_steps=5000, feature_dim=64, hidden_dim=256, layer_norm=True,
         lr_decay=True, fast_render=True, checkpoint_every=1000, eval_short_episodes=1,
         eval_episodes=25, action_penalty=0.1,
-        batch_size=16, encoder_dim=128, frame_stack=2, image_size=64),
+        update_every=1, batch_size=8, echo=6, encoder_dim=128, frame_stack=2, image_size=48),
     "quick walker_stand": dict(total_steps=20_000),
     "quick finger_*": dict(action_repeat=2),
     "quick cartpole_*": dict(total_steps=24_000, action_repeat=8, gamma=0.95),
@@ -237,9 +239,13 @@ class FrozenEncoder(nn.Module):
         top = nn.Linear(inputs, args.encoder_dim), nn.LayerNorm(args.encoder_dim)
         self.top = nn.Sequential(*top).apply(orthogonal_init)
 
-    def forward(self, images: Tensor) -> Tensor:
+    def frozen(self, images: Tensor) -> Tensor:
         features = self.resnet(by_frame(images).flatten(0, 1) - 0.5)  # not ImageNet's scaling
-        return self.top(with_changes(features.unflatten(0, (images.shape[0], -1))).flatten(1))
+        return with_changes(features.unflatten(0, (images.shape[0], -1))).flatten(1)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        """`inputs` are images, or with --echo what `frozen` has made of them."""
+        return self.top(self.frozen(inputs) if inputs.ndim == 4 else inputs)
 
 
 def with_changes(features: Tensor) -> Tensor:
@@ -250,9 +256,12 @@ def with_changes(features: Tensor) -> Tensor:
 
 
 class PIEG(DrQv2):
+    encoder: FrozenEncoder
+
     def __init__(self, size: int, action_dim: int, args: Args, overlays: Any = None) -> None:
         super().__init__(FrozenEncoder(size, args), args.encoder_dim, action_dim, args)
         self.overlays = overlays
+        self.echo = Echo(args)
 
     def learn(self, replay: "Replay", step: int) -> tuple[Tensors, tuple[Tensor, ...]]:
         """One update, in which each view's batch has its own BatchNorm statistics."""
@@ -260,7 +269,11 @@ class PIEG(DrQv2):
         batch = shifted_batch(replay, args.batch_size, args.frame_stack, args.n_step, args.gamma)
         pool = current_pool(self.overlays, step // args.update_every * args.batch_size, args.device)
         views = batch["obs"], random_overlay(batch["obs"], pool)
-        return self.train().update(batch, list(views), noise_std(step, args)), views
+        self.train()
+        streams = list(views)
+        if args.echo > 1:
+            batch, streams = self.echo.enlarged(self.encoder.frozen, batch, streams)
+        return self.update(batch, streams, noise_std(step, args)), views
 
 
 def main(args: Args) -> None:
@@ -274,7 +287,7 @@ def main(args: Args) -> None:
     outcome = dict(action=no_action, reward=np.float32(0), terminated=False)
     replay = Replay(args, frame=pixels[-3:], **outcome)
     episode = Episode(env)
-    parts = {"networks": agent, **agent.optimizers, "episode": episode}
+    parts = {"networks": agent, **agent.optimizers, "episode": episode, "echo": agent.echo}
     run = Run(args, parts, replay, overlay=overlays)
 
     for step in run.steps():
@@ -669,6 +682,36 @@ def draw_panel(run: "Run", *views: Tensor) -> None:
 # Each is behind a flag that `paper` leaves off, but for `look_ahead`, which DrQ-v2 itself has.
 
 
+class Echo:
+    """--echo: data echoing (Choi et al., 2019), since the frozen ResNet is most of an update."""
+
+    TRANSITIONS = 1024  # kept, so that one is seldom used again by the very next update
+
+    def __init__(self, args: Args) -> None:
+        self.args = args
+        self.recent: deque[Tensors] = deque(maxlen=math.ceil(self.TRANSITIONS / args.batch_size))
+
+    def enlarged(
+        self, encode: Callable[[Tensor], Tensor], batch: Tensors, views: list[Tensor]
+    ) -> tuple[Tensors, list[Tensor]]:
+        """The batch and its two views as features, joined with some recent batches."""
+        fresh = {key: batch[key] for key in ("action", "reward", "terminated", "steps")}
+        fresh["next_obs"] = encode(batch["next_obs"])
+        fresh["obs"], fresh["overlaid"] = map(encode, views)
+        self.recent.append(fresh)
+        drawn = torch.randint(len(self.recent), (self.args.echo - 1,)).tolist()
+        batches = [fresh, *(self.recent[index] for index in drawn)]
+        joined = {key: torch.cat([each[key] for each in batches]) for key in fresh}
+        return joined, [joined["obs"], joined["overlaid"]]
+
+    def state_dict(self) -> list[Tensors]:
+        return list(self.recent)
+
+    def load_state_dict(self, batches: list[Tensors]) -> None:
+        for batch in batches:
+            self.recent.append({key: value.to(self.args.device) for key, value in batch.items()})
+
+
 def decay_rates(optimizers: dict[str, Optimizer], progress: float) -> None:
     """--lr-decay. Every loss that trains the convolutions slows down with those that read them."""
     for name in optimizers.keys() - {"temperature"}:
@@ -730,7 +773,7 @@ ALGO = SCRIPT.name
 ABOVE_ZERO = {"total_steps", "action_repeat", "frame_stack", "start_steps", "update_every"}
 ABOVE_ZERO |= {"batch_size", "buffer_size", "lr", "n_step", "noise_steps", "feature_dim"}
 ABOVE_ZERO |= {"hidden_dim", "encoder_dim", "checkpoint_every", "eval_short_episodes"}
-ABOVE_ZERO |= {"eval_episodes"}
+ABOVE_ZERO |= {"eval_episodes", "echo"}
 MAY_BE_ZERO = {"seed", "gamma", "noise_start", "noise_end", "noise_clip", "eval_every"}
 MAY_BE_ZERO |= {"action_penalty"}
 AT_MOST_ONE = {"gamma", "tau"}

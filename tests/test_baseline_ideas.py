@@ -273,6 +273,21 @@ def test_piegs_stack_its_frozen_resnet_and_its_norms_at_test_time():
     assert not torch.allclose(found, policy.eval()(pixels), atol=1e-2)
 
 
+def test_piegs_echo_encodes_a_batch_once_and_draws_whole_recent_transitions_again():
+    echo = pieg.Echo(settings(pieg, "--echo", "3", "--batch-size", "256"))  # which keeps four batches
+    encoded = []
+    ages = set()
+    for update in range(30):
+        rows = 256 * update + torch.arange(256)
+        batch = {key: rows for key in ("action", "reward", "terminated", "steps")} | {"next_obs": rows + 1}
+        batch, (obs, overlaid) = echo.enlarged(lambda x: encoded.append(x) or -x, batch, [rows + 2, rows + 3])
+        drawn = batch["action"]
+        assert len(drawn) == 3 * 256 and torch.equal(drawn[:256], rows) and torch.equal(batch["reward"], drawn)
+        assert torch.equal(-torch.stack([batch["next_obs"], obs, overlaid]), drawn + torch.tensor([[1], [2], [3]]))
+        ages |= set((update - drawn // 256).tolist())
+    assert ages == {0, 1, 2, 3} and len(encoded) == 3 * 30
+
+
 def test_sams_mask_is_what_no_points_best_segment_covers():
     logits = torch.full((1, 2, 3, 3, 3), 9.0)  # the candidates that lose would cover everything
     logits[0, 0, 1] = logits[0, 1, 2] = -9

@@ -20,6 +20,7 @@ from envs.stopping import STOP
 VARIANTS = [
     *BASELINES,
     "drqv2 --aug overlay --mask",
+    "pieg --echo 3",
     *(f"plus_expert --method {method}" for method in ("soda", "sgqn", "vai")),
 ]
 MASKED = ("sgqn", "tlda", "vai", "sam_expert", "--mask")
