@@ -91,3 +91,11 @@ def test_the_benchmark_counts_an_updates_operations():
     actor, critic = (24 * 50 + 50 * 32 + 32 * 32 + 32 * 6), (24 * 50 + 2 * (56 * 32 + 32 * 32 + 32))
     forward = 2 * 8 * (2 * actor + 3 * critic) / 1e9  # a backward pass costs one to two forward passes more
     assert row["updates"] == 2 and 1.5 * forward < row["gflop"] < 2.2 * forward
+
+
+def test_the_benchmark_times_frames_of_the_presets_size():
+    work = build("eagle", image_size=48, mask=False)
+    shapes = []
+    work.networks.student.early.register_forward_pre_hook(lambda layer, inputs: shapes.append(inputs[0].shape))
+    work.update(work.prepare())
+    assert shapes == [(4, 9, 48, 48)]

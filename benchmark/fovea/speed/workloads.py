@@ -2,6 +2,7 @@
 
 import importlib
 import itertools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -32,8 +33,6 @@ OUTCOME: dict[str, Callable[[], Any]] = {
 }
 COLUMNS: dict[str, Callable[[], Any]] = {
     "state": lambda: torch.randn(STATES),
-    "frame": lambda: _bytes(3, SIZE, SIZE),
-    "mask": lambda: _bytes(SIZE**2 // 8),
     "label": OUTCOME["action"],
     **OUTCOME,
 }
@@ -62,9 +61,10 @@ def workload(name: str, args: Any, learning: bool = True) -> Workload:
         data: Any = {"frames": frames, "labels": frames[:, 0] > 230}
     else:
         kind, inputs, columns = LEARNERS[name]
-        agent = getattr(script, kind)(args.image_size if hasattr(args, "margin") else inputs, ACTIONS, args)
-        agent.overlays = _Pictures() if "frame" in columns else None
-        data = _replay(script, args, columns.split())
+        size = getattr(args, "image_size", None) or SIZE
+        agent = getattr(script, kind)(size if "frame" in columns else inputs, ACTIONS, args)
+        agent.overlays = _Pictures(size - getattr(args, "margin", 0)) if "frame" in columns else None
+        data = _replay(script, args, columns.split(), size)
     if getattr(args, "mask_steps", 0):
         agent.cache = script.MaskCache(agent.mask_model, data)
         agent.cache(torch.arange(data.count))
@@ -76,17 +76,18 @@ def workload(name: str, args: Any, learning: bool = True) -> Workload:
     return Workload(lambda: next(steps), lambda step: agent.learn(data, step)[0], getattr(agent, "network", agent))
 
 
+@dataclass(eq=False)
 class _Pictures:
     """Noise, so that no thread draws pictures while an update is timed."""
 
+    size: int = SIZE
+
     def pool(self, index: int) -> np.ndarray:
-        return np.random.default_rng(index).integers(256, size=(64, 3, SIZE, SIZE), dtype=np.uint8)
+        return np.random.default_rng(index).integers(256, size=(64, 3, self.size, self.size), dtype=np.uint8)
 
 
-def _replay(script: Any, args: Any, columns: list[str]) -> Any:
-    makers = dict(COLUMNS)
-    if hasattr(args, "margin"):  # the frames are larger, and are cropped
-        makers["frame"] = lambda: _bytes(3, args.image_size, args.image_size)
+def _replay(script: Any, args: Any, columns: list[str], size: int = SIZE) -> Any:
+    makers = COLUMNS | {"frame": lambda: _bytes(3, size, size), "mask": lambda: _bytes(math.ceil(size**2 / 8))}
     replay = script.Replay(args, **{name: makers[name]() for name in columns})
     for row in range(min(replay.capacity, 1000)):
         replay.add(row % 125, **{name: makers[name]() for name in columns})
