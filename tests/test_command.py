@@ -212,6 +212,15 @@ def test_check_on_a_gpu_would_try_every_script_plain_and_fast(tmp_path):
     assert [trial.name for trial in others] == students + fast
 
 
+def test_check_gives_a_baseline_its_teacher_and_short_stages(tmp_path):
+    teachers, (vai, student) = check.make_trials(check.Args(scripts=("plus_expert", "vai")), "cpu", "paper", tmp_path)
+    assert [trial.name for trial in teachers] == ["drqv2_expert"]
+    assert f"--expert={teachers[0].folder}" in student.command
+    assert "--stage-updates=10" in vai.command
+    (vai.folder / "checkpoint.pt").touch()  # as after its stages, when a stop would leave no step to resume from
+    assert not vai._has_saved_steps()
+
+
 def test_check_reports_what_it_had_no_time_for_and_data_that_it_cannot_use(capsys):
     assert check.main(check.Args("cpu", scripts=("svea",), minutes=1e-9)) == 1
     assert read("runs/check.json")["runs"][0]["error"] == "out of time"

@@ -13,6 +13,7 @@ import tyro
 
 import envs
 from envs import UserError, files, gpu, limits
+from envs.folders import BASELINES
 from fovea import outputs
 from fovea.check import machine
 from fovea.check.trial import Trial
@@ -20,6 +21,8 @@ from fovea.scripts import NAMES
 from fovea.sweep.launch import cores
 
 TEACHERS = {"eagle": "drqv2_expert", "dda": "segnet_pretrain", "d3a": "segnet_pretrain"}
+TEACHERS |= {"plus_expert": "drqv2_expert", "sam_expert": "drqv2_expert"}
+CHOICES = (*NAMES, *BASELINES)
 TRIAL_BYTES = 6e9  # allowed for each run that shares the GPU while it compiles
 
 
@@ -29,7 +32,7 @@ class Args:
 
     device: str = "auto"  # cpu, cuda or cuda:N
     train: bool = True  # --no-train only describes the machine
-    scripts: tuple[str, ...] = NAMES  # and those that make their experts and segmenters
+    scripts: tuple[str, ...] = NAMES  # or baselines; those that make their experts and segmenters run too
     preset: Literal["auto", "paper", "quick", "smoke"] = "auto"  # auto: paper on a GPU, smoke without one
     env: str = "walker_walk"  # the task
     updates: int = 300  # in each run; 150 or more
@@ -43,9 +46,10 @@ def make_trials(args: Args, device: str, preset: str, root: Path) -> tuple[list[
     settings = {
         **{"env": envs.find_task(args.env).name, "preset": preset, "device": device, "images": 6},
         **{"eval_every": 0, "eval_modes": "train", "eval_episodes": 1},
+        **{"random_steps": 64, "stage_updates": 10},  # VAI's first two stages
         **{"expert": root / "drqv2_expert", "segmenter": root / "segnet_pretrain"},
     }
-    wanted = [name for name in NAMES if name in args.scripts or name in map(TEACHERS.get, args.scripts)]
+    wanted = [name for name in CHOICES if name in args.scripts or name in map(TEACHERS.get, args.scripts)]
     trials = [Trial(name, False, settings, args.updates, root) for name in wanted]
     if args.fast == "yes" or (args.fast == "auto" and device != "cpu"):
         again = [Trial(name, True, settings, args.updates, root) for name in wanted if name in args.scripts]
@@ -93,7 +97,7 @@ def try_scripts(args: Args, device: str, preset: str, deadline: float) -> list[d
             pool.shutdown()
             for trial in trials:
                 trial.kill()
-        return [trial.outcome() for trial in sorted(trials, key=lambda trial: NAMES.index(trial.script))]
+        return [trial.outcome() for trial in sorted(trials, key=lambda trial: CHOICES.index(trial.script))]
 
 
 def eagle_hours(rows: list[dict[str, Any]]) -> float | None:
@@ -126,8 +130,8 @@ def print_rows(rows: list[dict[str, Any]], preset: str) -> None:
 
 def main(args: Args) -> int:
     started = time.monotonic()
-    if not args.scripts or set(args.scripts) - set(NAMES):
-        raise UserError(f"Choose --scripts from: {', '.join(NAMES)}.")
+    if not args.scripts or set(args.scripts) - set(CHOICES):
+        raise UserError(f"Choose --scripts from: {', '.join(CHOICES)}.")
     if not 150 <= args.updates <= 100_000 or not (args.minutes is None or args.minutes > 0):
         raise UserError("Give 150 to 100000 --updates, and --minutes above 0.")
     device = gpu.choose_device(args.device)

@@ -61,7 +61,7 @@ class Trial:
         """Untimed, so that several can compile at once."""
         with self.attempt():
             self._start(self.stop_step, in_time, threads)
-            self._wait(in_time, (self.folder / "checkpoint.pt").exists)
+            self._wait(in_time, self._has_saved_steps)
             assert self.process
             self.process.terminate()
             self._wait(in_time, status=launch.STOPPED)
@@ -81,6 +81,10 @@ class Trial:
             self.resumed_at = int(re.findall(r"from step (\d+)", self.log())[-1])
             if self.resumed_at < self.stop_step:
                 raise Failure("it began anew, and did not resume")
+
+    def _has_saved_steps(self) -> bool:
+        """VAI also saves after its first two stages, when the replay is still empty."""
+        return any(self.folder.glob("replay/*.pt" if hasattr(self.preset, "start_steps") else "checkpoint.pt"))
 
     def _start(self, checkpoint_every: int, in_time: Callable[[], bool], threads: int) -> None:
         if self.error or not in_time():
