@@ -26,7 +26,7 @@ import shutil
 import sys
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -104,6 +104,10 @@ class Args:
     color_prior: bool = False  # ours: --redraw also sees how usual a colour is under the mask
     recolor_share: float = 0.0  # ours: this share of samples is recoloured instead of overlaid
     expert_noise: float = 0.0  # ours: deviation of the noise on the expert's moves, not its labels
+    unet: bool = False  # ours: --redraw draws with a U-Net, at half a frame's side
+    scramble: float = 0.0  # ours: deviation of a random matrix on each frame's colours
+    clean_share: float = 0.0  # ours: this share of a batch skips drawing, and acts on the target
+    tilt: float = 0.0  # ours: --redraw's drawings are turned by up to this many radians
 
     # The view, and logging
     image_size: int | None = None  # side of a frame in pixels; by default the task's
@@ -117,24 +121,23 @@ CPU = dict(start_steps=64, hidden_dim=256, mask_lr=2e-3, mask_batch_size=8, mask
            eval_modes=("train", "video_hard"), eval_episodes=20)  # fmt: skip
 # What `quick` changes on the robot benchmarks, whose objects are small and change colour in tests.
 ROBOTS = dict(total_steps=12_000, update_every=1, batch_size=32, lr=6e-3, lr_warmup=1000,
-              mask_steps=1600, keypoints=True, redraw=False, small_encoder=False,
-              split_frames=False, alpha_start=0.4, alpha_spread=0.6, color_prior=False,
-              recolor_share=0.0, expert_noise=0.0, eval_every=0)  # fmt: skip
+              mask_steps=1600, keypoints=True, redraw=False, unet=False, clean_share=0.0, tilt=0.0,
+              scramble=0.0, alpha_start=0.4, alpha_end=0.9, alpha_spread=0.6, expert_noise=0.0,
+              eval_every=0)  # fmt: skip
 # The defaults above are `paper`. Each row that matches "preset task" applies, from the top down.
 PRESETS: dict[str, dict[str, Any]] = {
     "reduced *": dict(CPU, total_steps=16_000, batch_size=32, lr=5e-4),  # the paper's method
-    "quick *": dict(CPU, total_steps=18_000, batch_size=16, lr=2e-3, feature_dim=256, redraw=True,
-                    mask_steps=2000, tight_mask=True, small_encoder=True, split_frames=True,
-                    lr_decay=True, alpha_start=0.9, alpha_spread=1.0, overlay_drift=2,
-                    recolor_share=0.25, color_prior=True, expert_noise=0.4, episode_steps=125),
+    "quick *": dict(CPU, total_steps=24_000, batch_size=48, lr=2e-3, lr_decay=True, feature_dim=256,
+                    mask_steps=2000, tight_mask=True, redraw=True, unet=True, clean_share=0.67,
+                    tilt=0.2, scramble=0.25, alpha_start=1.0, alpha_end=1.0, expert_noise=0.4,
+                    episode_steps=125),
     "[qr]* cartpole_*": dict(action_repeat=8),  # quick and reduced, which share an expert
     "[qr]* ball_in_cup_*": dict(action_repeat=4),
     "[qr]* walker_stand": dict(action_repeat=4),
     "[qr]* cheetah_run": dict(action_repeat=4),
     "[qr]* finger_turn_*": dict(action_repeat=4),
     "[qr]* finger_spin": dict(action_repeat=1),
-    "smoke *": dict(
-        total_steps=30, action_repeat=100, start_steps=8, batch_size=4, hidden_dim=32,
+    "smoke *": dict(total_steps=30, action_repeat=100, start_steps=8, batch_size=4, hidden_dim=32,
         mask_channels=8, small_encoder=True, fast_render=True, checkpoint_every=12, eval_every=20,
         eval_short_episodes=1, eval_modes=("train", "color_hard", "video_hard"), eval_episodes=1),
     "* rmdb_*": dict(action_repeat=1, frame_stack=1, lam=0.01, lam_scale=0.3, aug="conv",
@@ -264,10 +267,7 @@ class PaperEagle(nn.Module):
         return losses, (obs, mask, augmented)
 
     def update_mask(self, batch: Tensors, step: float = math.inf) -> Tensors:
-        """One step on Eq. 5.
-
-        Both frames get the same random shift; otherwise the background would seem to move.
-        """
+        """One step on Eq. 5. Both frames share a shift, or the background would seem to move."""
         args = self.args
         batch = {name: column[: args.mask_batch_size] for name, column in batch.items()}
         source = to_unit(shift(batch["obs"][:, -3:], batch["offsets"], reach=4))
@@ -732,7 +732,12 @@ class Eagle(PaperEagle):
         return mask
 
     def overlay(self, images: Tensor, pictures: Tensor, alpha: Any) -> Tensor:
-        pictures = drift(pictures, self.args.overlay_drift)
+        if self.args.overlay_drift:
+            pictures = legacy("drift")(pictures, self.args.overlay_drift)
+        else:  # stored runs drew these numbers, and resume as they would have gone on
+            torch.rand(len(pictures), 2, device=pictures.device)
+        if self.args.scramble:  # each frame gets a picture of its own
+            pictures = by_frame(pictures).transpose(0, 1).reshape(pictures.shape)
         spread = 2 * torch.rand(len(images), 1, 1, 1, device=images.device) - 1
         alpha = (alpha + self.args.alpha_spread * spread).clamp(0, 1)
         return super().overlay(images, pictures, alpha)
@@ -740,22 +745,31 @@ class Eagle(PaperEagle):
     def augment(self, batch: Tensors, pool: Tensor, progress: float) -> tuple[Tensor, ...]:
         args = self.args
         obs, mask, augmented = super().augment(batch, pool, progress)
+        count = max(1, round((1 - args.clean_share) * len(obs))) if args.redraw else len(obs)
+        clean, kept, augmented = obs[:count], mask[:count], augmented[:count]
         if args.aug == "none":
             return obs, mask, augmented
+        if args.scramble:
+            augmented = scramble(clean, kept, augmented, args.scramble)
         if args.robot_jitter:
-            change = random_gain(obs, args.robot_jitter) - obs
-            augmented = masked_blend(augmented + change, augmented, mask)
-        if count := round(args.recolor_share * len(obs)):  # a batch is in random order
-            augmented[-count:] = recolor(obs[-count:], mask[-count:])
+            change = random_gain(clean, args.robot_jitter) - clean
+            augmented = masked_blend(augmented + change, augmented, kept)
+        if count := round(args.recolor_share * count):  # a batch is in random order
+            augmented[-count:] = legacy("recolor")(clean[-count:], kept[-count:])
         return obs, mask, augmented
 
     def student_losses(self, images: Tensor, label: Tensor, *truth: Tensor) -> Tensors:
         if not (self.args.redraw and self.args.mask):
-            return super().student_losses(images, label, *truth)
+            return super().student_losses(images, label[: len(images)], *truth)
+        obs, mask = truth
         logits = self.student.draw(images)
+        targets = true_drawings(obs, mask, logits.shape[-1])
+        drawings = torch.cat([logits.sigmoid(), targets[len(images) :]])  # with --clean-share
+        if self.args.tilt:
+            drawings = tilt(drawings, self.args.tilt)
         return {
-            "losses/distillation": distillation_loss(self.student.from_drawing(logits), label),
-            "losses/redrawing": redrawing_loss(logits, *truth),
+            "losses/distillation": distillation_loss(self.student.act(drawings), label),
+            "losses/redrawing": F.binary_cross_entropy_with_logits(logits, targets[: len(images)]),
         }
 
     def update_student(
@@ -768,8 +782,7 @@ class Eagle(PaperEagle):
         if args.lr_warmup or args.lr_decay:
             cosine_decay(self.optimizers["student"], lr, progress if args.lr_decay else 0)
         if args.redraw and args.color_prior:
-            clean, mask = truth
-            self.student.prior.count(clean[:2], mask[:2])  # two stacks an update are enough
+            self.student.prior.count(*(view[:2] for view in truth))  # two stacks are enough
         return super().update_student(images, label, progress, *truth)
 
 
@@ -801,9 +814,8 @@ def cosine_decay(optimizer: Optimizer, lr: float, progress: float) -> None:
 
 
 def check_additions(args: Args) -> Args:
-    if args.redraw and (args.keypoints or not (args.small_encoder and args.split_frames)):
-        print("--redraw is off: it needs --small-encoder, --split-frames and --no-keypoints.")
-        args = replace(args, redraw=False)
+    if args.redraw and (args.keypoints or args.color_prior or not args.unet):
+        args = legacy("choose_student")(args)
     if args.preset == "quick" and not (args.redraw or args.keypoints or args.lr_warmup):
         risk = "without --redraw, quick can collapse to one action"
         print(f"warning: {risk}. Add --lr-warmup 2000.", file=sys.stderr)
@@ -818,7 +830,7 @@ def make_student(size: int, action_dim: int, args: Args) -> nn.Module:
     if args.keypoints:
         student = KeypointStudent(action_dim, args)
     elif args.redraw:
-        student = RedrawingStudent(size, action_dim, args)
+        student = (UNetStudent if args.unet else legacy("RedrawingStudent"))(size, action_dim, args)
     elif args.split_frames:
         student = legacy("Student")(size, action_dim, args)
     else:
@@ -854,7 +866,7 @@ class KeypointStudent(nn.Module):
         return self.head(3 * points.flatten(1)).tanh()
 
 
-class RedrawingStudent(nn.Module):
+class UNetStudent(nn.Module):
     """π in `quick`: it draws what the mask keeps, small and on black, and acts on the drawings.
 
     An action is a few numbers, from which it takes very long to learn what to ignore. A drawing
@@ -864,69 +876,52 @@ class RedrawingStudent(nn.Module):
     def __init__(self, size: int, action_dim: int, args: Args) -> None:
         super().__init__()
 
-        def block(*shape: Any) -> list[nn.Module]:  # inputs, outputs, kernel, stride, padding
-            return [nn.Conv2d(*shape), nn.BatchNorm2d(shape[1]), nn.ReLU(inplace=True)]
+        def block(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> nn.Module:
+            conv = nn.Conv2d(inputs, outputs, kernel, stride, (kernel - 1) // 2, bias=False)
+            return Convolutions(conv, nn.BatchNorm2d(outputs), nn.ReLU(True), bf16=args.bf16)
 
-        self.prior = ColorPrior() if args.color_prior else None
-        first = nn.Conv2d(4 if self.prior else 3, 16, 5, 3, 1)
-        self.near = Convolutions(first, nn.ReLU(inplace=True), bf16=args.bf16)
-        self.detail = nn.Conv2d(16, 3, 1)
-        layers = [*block(16, 32, 3, 2, 1), *block(32, 32, 3, 1, 1), nn.Conv2d(32, 12, 1)]
-        self.far = Convolutions(*layers, bf16=args.bf16)
-        layers = block(3 * args.frame_stack, 32, 4, 2, 1) + block(32, 64, 3, 2) + block(64, 64, 3)
-        self.late = Convolutions(*layers, nn.Flatten(), bf16=args.bf16)
-        side = (size // 6 - 1) // 2 - 2
+        self.down = nn.ModuleList([block(3, 32, 6, 4), block(32, 48, 3, 2)])
+        bottom = block(48, 64, 3, 2), block(64, 64), block(64, 64), nn.Conv2d(64, 48, 1)
+        self.bottom = nn.Sequential(*bottom)
+        middle = nn.Sequential(block(48, 48), nn.Conv2d(48, 32, 1))
+        top = nn.Sequential(block(32, 32), nn.Conv2d(32, 12, 1), nn.PixelShuffle(2))
+        self.up = nn.ModuleList([middle, top])
+        late = block(3 * args.frame_stack, 32, 4, 2), block(32, 48, 3, 2), block(48, 64, 3, 2)
+        self.late = nn.Sequential(*late, nn.Flatten())
+        side = math.ceil(size // 4 / 4)
         trunk = nn.Linear(64 * side**2, args.feature_dim), nn.LayerNorm(args.feature_dim), nn.ReLU()
         hidden = nn.Linear(args.feature_dim, args.hidden_dim), nn.ReLU()
         self.head = nn.Sequential(*trunk, *hidden, nn.Linear(args.hidden_dim, action_dim))
 
     def forward(self, pixels: Tensor) -> Tensor:
-        return self.from_unit(to_unit(pixels))
+        return self.from_unit(to_unit(pixels)).clamp(-1, 1)
 
     def from_unit(self, images: Tensor) -> Tensor:
-        return self.from_drawing(self.draw(images))
+        return self.act(self.draw(images).sigmoid())
 
     def draw(self, images: Tensor) -> Tensor:
-        """(B, 3 * frames, H, W) -> logits, (B, 3 * frames, H / 3, W / 3)."""
-        frames = by_frame(images).flatten(0, 1)
-        planes = *frames.unbind(1), *(self.prior(frames).unbind(1) if self.prior else ())
-        near = self.near(torch.stack(planes, dim=3).permute(0, 3, 1, 2) - 0.5)  # channels last
-        far = F.pixel_shuffle(self.far(near), 2)[..., : near.shape[2], : near.shape[3]]
-        logits = self.detail(near) + far - 3  # it starts nearly black
+        """(B, 3 * frames, H, W) -> logits, (B, 3 * frames, H / 2, W / 2). Each frame is alone."""
+        skips = [centred(by_frame(images).flatten(0, 1))]
+        for down in self.down:
+            skips.append(down(skips[-1]))
+        features = self.bottom(skips[-1])
+        for up in self.up:
+            skip = skips.pop()
+            features = up(skip + F.interpolate(features, skip.shape[2:]))
+        side = images.shape[-1] // 2
+        logits = features[..., :side, :side] - 4  # it starts nearly black
         return logits.unflatten(0, (images.shape[0], -1)).flatten(1, 2)
 
-    def from_drawing(self, logits: Tensor) -> Tensor:
-        drawn = logits.sigmoid()
-        changes = drawn[:, 3:] - drawn[:, :-3]
-        return self.head(self.late(torch.cat([drawn[:, -3:], changes], dim=1))).tanh()
+    def act(self, drawings: Tensor) -> Tensor:
+        """There is no tanh: at this learning rate it can saturate, and give one action for good."""
+        changes = drawings[:, 3:] - drawings[:, :-3]
+        return self.head(self.late(torch.cat([drawings[:, -3:], changes], dim=1)))
 
 
-def redrawing_loss(logits: Tensor, obs: Tensor, mask: Tensor) -> Tensor:
-    """Cross-entropy to the clean frames under their masks, averaged over blocks of 3 × 3 pixels."""
+def true_drawings(obs: Tensor, mask: Tensor, side: int) -> Tensor:
+    """The clean frames under their masks, shrunk."""
     kept = (by_frame(obs) * mask[:, :, None]).flatten(1, 2)
-    return F.binary_cross_entropy_with_logits(logits, F.avg_pool2d(kept, 3).clamp(0, 1))
-
-
-class ColorPrior(nn.Module):
-    """How usual each pixel's colour is under the mask (Swain and Ballard 1991).
-
-    A robot's shades are a thin line in colour space, which a small network cannot tell from wood.
-    """
-
-    LEVELS = 32
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.counts = nn.Buffer(torch.zeros(self.LEVELS**3))
-
-    def count(self, images: Tensor, masks: Tensor) -> None:
-        """A running sum over about 100 batches."""
-        bins = color_bins(images, self.LEVELS)
-        self.counts.mul_(0.99).index_add_(0, bins.flatten(), masks.flatten())
-
-    def forward(self, images: Tensor) -> Tensor:  # (B, 3 * frames, H, W) -> (B, frames, H, W)
-        per_thousand = 1000 * self.counts / (self.counts.sum() + 1)
-        return look_up(per_thousand.log1p(), color_bins(images, self.LEVELS))
+    return F.avg_pool2d(kept, obs.shape[-1] // side).clamp(0, 1)
 
 
 # ------------------------------------ Masks and augmentations -------------------------------------
@@ -960,11 +955,6 @@ def color_bins(images: Tensor, levels: int = 16) -> Tensor:
     return (red * levels + green) * levels + blue
 
 
-def look_up(table: Tensor, bins: Tensor) -> Tensor:
-    """table[bins], in a quarter of the time on a CPU, which is 6% of an update of `quick`."""
-    return table.index_select(0, bins.flatten()).view_as(bins)
-
-
 def count_colors(colors: Tensor, masks: Tensor, images: Tensor) -> None:
     """Running sums over about 50 batches, for each colour: of the mask on it, and of its pixels."""
     both = torch.stack([masks.flatten(), torch.ones_like(masks).flatten()])
@@ -978,19 +968,8 @@ def tighten(masks: Tensor, images: Tensor, colors: Tensor) -> Tensor:
     outline the robot in training only. The halo's colours are mostly found outside the mask.
     """
     kept, seen = colors
-    return look_up(kept / (seen + 1), color_bins(images)) * (masks > 0.2)
-
-
-def drift(pictures: Tensor, pixels: int) -> Tensor:
-    """Each sample's picture travels up to `pixels` a frame, as the background of a clip does."""
-    frames = pictures.shape[1] // 3
-    velocity = pixels * (2 * torch.rand(len(pictures), 1, 2, device=pictures.device) - 1)
-    if not pixels:  # after the draw, so that the flag changes no later random number
-        return pictures
-    travel = velocity * torch.arange(frames, device=pictures.device)[:, None]
-    offsets = travel.round().long().flatten(0, 1)
-    moved = shift(by_frame(pictures).flatten(0, 1), offsets, reach=pixels * (frames - 1))
-    return moved.reshape(pictures.shape)
+    means = (kept / (seen + 1)).index_select(0, color_bins(images).flatten())  # faster than [ ]
+    return means.view_as(masks) * (masks > 0.2)
 
 
 def random_gain(images: Tensor, deviation: float) -> Tensor:
@@ -998,15 +977,33 @@ def random_gain(images: Tensor, deviation: float) -> Tensor:
     return (images * gain.repeat(1, images.shape[1] // 3, 1, 1)).clamp(0, 1)
 
 
-def recolor(images: Tensor, mask: Tensor) -> Tensor:
-    """The robot under a random gain, and the scene under a tint above a random row and below it."""
-    batch, channels, height, _ = images.shape
-    tints = 0.25 * torch.randn(2, batch, 3, 1, 1, device=images.device)
-    top, bottom = tints.repeat(1, 1, channels // 3, 1, 1)
-    horizon = height * torch.rand(batch, 1, 1, 1, device=images.device)
-    above = torch.arange(height, device=images.device)[:, None] < horizon
-    scene = (images + torch.where(above, top, bottom)).clamp(0, 1)
-    return masked_blend(random_gain(images, 0.4), scene, mask)
+def scramble(obs: Tensor, mask: Tensor, strong: Tensor, deviation: float) -> Tensor:
+    """Each frame's colours pass through a random matrix, so that only shape tells the robot.
+
+    In some stacks a tinted training scene is left, above a random row or below it.
+    """
+    frames = by_frame(obs)
+    shape = *frames.shape[:2], 1, 1
+    strength = deviation * (1.6 * torch.rand(shape, device=obs.device)).clamp(max=1.2)
+    matrices = strength * torch.randn(*shape[:2], 3, 3, device=obs.device)
+    recolored = (frames + (matrices @ frames.flatten(3)).view_as(frames)).clamp(0, 1)
+    rows = torch.linspace(0, 1, obs.shape[2], device=obs.device)[:, None]
+    above = rows < torch.rand(*shape, 1, device=obs.device)
+    top, bottom = 0.2 * torch.randn(2, *shape[:2], 3, 1, 1, device=obs.device)
+    tinted = (recolored + torch.where(above, top, bottom)).clamp(0, 1)
+    left = torch.rand(len(obs), 1, 1, 1, 1, device=obs.device) < torch.where(above, 0.2, 0.3)
+    scene = torch.lerp(by_frame(strong), tinted, left.float())
+    return masked_blend(recolored.flatten(1, 2), scene.flatten(1, 2), mask)
+
+
+def tilt(drawings: Tensor, radians: float) -> Tensor:
+    """Every third stack is turned by up to this angle, and zoomed by half as large a share."""
+    chosen = drawings[::3]
+    angle, zoom = radians * (2 * torch.rand(2, len(chosen), device=drawings.device) - 1)
+    cos, sin = angle.cos(), angle.sin()
+    turns = torch.stack([cos, -sin, 0 * cos, sin, cos, 0 * cos], dim=1) * (1 + zoom[:, None] / 2)
+    grid = F.affine_grid(turns.view(-1, 2, 3), list(chosen.shape), align_corners=False)
+    return drawings.slice_scatter(F.grid_sample(chosen, grid, align_corners=False), step=3)
 
 
 # --------------------------------------------- Speed ----------------------------------------------
@@ -1053,8 +1050,8 @@ ABOVE_ZERO |= {"mask_batch_size", "mask_channels", "episode_steps", "checkpoint_
 ABOVE_ZERO |= {"eval_short_episodes", "eval_episodes", "lam_scale"}
 MAY_BE_ZERO = {"seed", "eval_every", "lam", "beta", "alpha_start", "alpha_end", "alpha_spread"}
 MAY_BE_ZERO |= {"overlay_drift", "robot_jitter", "mask_steps", "lam_warmup", "lr_warmup"}
-MAY_BE_ZERO |= {"recolor_share", "expert_noise"}
-AT_MOST_ONE = {"alpha_start", "alpha_end", "recolor_share"}
+MAY_BE_ZERO |= {"recolor_share", "expert_noise", "scramble", "clean_share", "tilt"}
+AT_MOST_ONE = {"alpha_start", "alpha_end", "recolor_share", "clean_share"}
 
 
 def parse_args(argv: list[str] | None = None) -> Args:

@@ -11,6 +11,8 @@ def write(path: Path, views: list[np.ndarray]) -> np.ndarray:
 
     Values are clipped to [0, 1]. A view that is shaped like the first holds images, and any other holds masks.
     """
+    count = min(map(len, views))  # a batch may be augmented only in part
+    views = [view[:count] for view in views]
     rows = []
     for view in views:
         newest = view[:, -3:] if view.shape == views[0].shape else view[:, -1:].repeat(3, axis=1)

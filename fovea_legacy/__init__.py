@@ -6,7 +6,7 @@ A script's `legacy` and `__getattr__` lead here, so `eagle.Student` and `--encod
 import functools
 from typing import Any
 
-from fovea_legacy import functions, networks
+from fovea_legacy import functions, networks, redrawing
 from fovea_legacy.functions import sample_mask
 
 __all__ = ["find", "sample_mask"]
@@ -18,7 +18,7 @@ def find(name: str, script: dict[str, Any]) -> Any:
         return functools.partial(functions.OF_A_SCRIPT[name], script)
     if name == "PRESETS_HASH":
         return script["SCRIPT"].presets_hash
-    for names in functions.PLAIN, networks.NAMES:
+    for names in functions.PLAIN, networks.NAMES, redrawing.NAMES:
         if name in names:
             return names[name]
     raise AttributeError(f"module {script['__name__']!r} has no attribute {name!r}")

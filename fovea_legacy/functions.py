@@ -10,6 +10,8 @@ from torch.export.passes import move_to_device_pass
 
 import envs
 from envs import cache, episodes, flags, image_set, limits, origins, teachers
+from fovea_legacy.redrawing import drift as drift_pictures
+from fovea_legacy.redrawing import recolor
 
 Namespace = dict[str, Any]  # a script's globals
 
@@ -42,7 +44,7 @@ def draw_frames(task: str, count: int, seed: int) -> tuple[Tensor, Tensor]:
 def drifting_overlay(
     script: Namespace, images: Tensor, pool: Tensor, alpha: float, spread: float, drift: int
 ) -> Tensor:
-    pictures = script["drift"](script["random_pictures"](pool, images), drift)
+    pictures = drift_pictures(script, script["random_pictures"](pool, images), drift)
     weight = alpha + spread * (2 * torch.rand(len(images), 1, 1, 1, device=images.device) - 1)
     return torch.lerp(images, pictures / 255, weight.clamp(0, 1))
 
@@ -94,5 +96,8 @@ PLAIN: dict[str, Any] = {
 }
 OF_A_SCRIPT: dict[str, Any] = {
     function.__name__: function
-    for function in (drifting_overlay, earlier_preset, evaluate, follow_expert, load_expert, overlay_pool)
+    for function in (
+        *(drift_pictures, drifting_overlay, recolor),
+        *(earlier_preset, evaluate, follow_expert, load_expert, overlay_pool),
+    )
 }

@@ -214,9 +214,10 @@ def test_the_paper_preset_is_table_6_and_a_flag_wins():
     assert {name: getattr(args, name) for name in table} == table
     departures = "small_encoder split_frames lr_decay alpha_spread overlay_drift robot_jitter mask_steps fast_render"
     departures += " sharpen_mask keypoints tight_mask redraw sampled_mask lam_warmup lr_warmup color_prior"
+    departures += " unet scramble clean_share tilt"
     assert not any(getattr(args, name) for name in departures.split())
-    quick = eagle.parse_args(["--device", "cpu", "--batch-size", "256", "--no-split-frames"])
-    assert (quick.preset, quick.batch_size, quick.split_frames, quick.small_encoder) == ("quick", 256, False, True)
+    quick = eagle.parse_args(["--device", "cpu", "--batch-size", "256", "--no-tight-mask"])
+    assert (quick.preset, quick.batch_size, quick.tight_mask, quick.unet) == ("quick", 256, False, True)
 
 
 @pytest.mark.parametrize(
@@ -313,7 +314,7 @@ def test_what_each_loss_of_a_redrawing_student_trains(loss, acting):
     ("flags", "warned"),
     [
         ("--no-redraw", True),
-        ("--no-split-frames", True),
+        ("--no-unet", True),
         ("--no-redraw --lr-warmup 2000", False),
         ("--preset paper", False),
         ("--env rmdb_push", False),

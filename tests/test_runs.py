@@ -129,7 +129,7 @@ def test_a_full_disk_loses_only_the_latest_steps(unbroken):
 @pytest.mark.parametrize("script", [eagle, svea, dda, d3a, segnet_pretrain], ids=lambda script: script.ALGO)
 def test_each_script_resumes_bit_for_bit(script, expert_dir, segmenter_dir, monkeypatch):
     departures = "--mask-steps 18 --split-frames --lr-decay --alpha-spread 0.5 --overlay-drift 2 --robot-jitter 0.1"
-    departures += " --recolor-share 0.5 --color-prior --expert-noise 0.3"
+    departures += " --recolor-share 0.5 --unet --scramble 0.25 --clean-share 0.5 --tilt 0.2 --expert-noise 0.3"
     flags = {
         eagle: [*BRIEF, "--expert", expert_dir, *departures.split(), "--episode-steps", 7, "--tight-mask", "--redraw"],
         svea: [*BRIEF, "--aug", "overlay", "--encoder", "fine", "--n-step", 3, "--layer-norm", "--lr-decay"],
