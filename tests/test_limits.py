@@ -110,7 +110,7 @@ def test_help_shows_the_preset_that_would_be_used():
         done = subprocess.run(command("eagle", *words, "--help"), capture_output=True, text=True, check=True)
         return done.stdout
 
-    assert "18000" in shown("--device", "cpu") and "18000" not in shown("--preset", "paper")
+    assert "24000" in shown("--device", "cpu") and "24000" not in shown("--preset", "paper")
 
 
 def test_a_signal_during_the_last_checkpoint_stores_no_score(monkeypatch):
