@@ -107,7 +107,9 @@ class Args:
     unet: bool = False  # ours: --redraw draws with a U-Net, at half a frame's side
     scramble: float = 0.0  # ours: deviation of a random matrix on each frame's colours
     clean_share: float = 0.0  # ours: this share of a batch skips drawing, and acts on the target
-    tilt: float = 0.0  # ours: --redraw's drawings are turned by up to this many radians
+    tilt: float = 0.0  # ours: --clean-share's drawings are turned by up to this many radians
+    muon: bool = False  # ours: the student's convolutions learn by Muon instead of Adam
+    far_source: bool = False  # ours: the mask's source frame is any other, not the one before
 
     # The view, and logging
     image_size: int | None = None  # side of a frame in pixels; by default the task's
@@ -119,18 +121,13 @@ class Args:
 CPU = dict(start_steps=64, hidden_dim=256, mask_lr=2e-3, mask_batch_size=8, mask_channels=16,
            fast_render=True, checkpoint_every=1000, eval_every=6000, eval_short_episodes=1,
            eval_modes=("train", "video_hard"), eval_episodes=20)  # fmt: skip
-# What `quick` changes on the robot benchmarks, whose objects are small and change colour in tests.
-ROBOTS = dict(total_steps=12_000, update_every=1, batch_size=32, lr=6e-3, lr_warmup=1000,
-              mask_steps=1600, keypoints=True, redraw=False, unet=False, clean_share=0.0, tilt=0.0,
-              scramble=0.0, alpha_start=0.4, alpha_end=0.9, alpha_spread=0.6, expert_noise=0.0,
-              eval_every=0)  # fmt: skip
 # The defaults above are `paper`. Each row that matches "preset task" applies, from the top down.
 PRESETS: dict[str, dict[str, Any]] = {
     "reduced *": dict(CPU, total_steps=16_000, batch_size=32, lr=5e-4),  # the paper's method
-    "quick *": dict(CPU, total_steps=24_000, batch_size=48, lr=2e-3, lr_decay=True, feature_dim=256,
-                    mask_steps=2000, tight_mask=True, redraw=True, unet=True, clean_share=0.67,
-                    tilt=0.2, scramble=0.25, alpha_start=1.0, alpha_end=1.0, expert_noise=0.4,
-                    episode_steps=125),
+    "quick *": dict(CPU, total_steps=24_000, update_every=4, batch_size=48, lr=2e-3, lr_decay=True,
+                    feature_dim=256, mask_steps=4000, tight_mask=True, redraw=True, unet=True,
+                    muon=True, clean_share=0.67, tilt=0.2, scramble=0.25, alpha_start=1.0,
+                    alpha_end=1.0, expert_noise=0.4, episode_steps=125),
     "[qr]* cartpole_*": dict(action_repeat=8),  # quick and reduced, which share an expert
     "[qr]* ball_in_cup_*": dict(action_repeat=4),
     "[qr]* walker_stand": dict(action_repeat=4),
@@ -145,12 +142,9 @@ PRESETS: dict[str, dict[str, Any]] = {
     "* dogb_*": dict(action_repeat=1, frame_stack=1, lam=0.01, lam_scale=0.1, buffer_size=100_000,
                      eval_modes=("train", "backgrounds", "scenarios")),
     "* *:*": dict(action_repeat=1),  # a gymnasium environment
-    "quick rmdb_*": dict(ROBOTS, aug="overlay", robot_jitter=0.6, episode_steps=25),
-    "quick rmdb_reach": dict(total_steps=10_000, aug="both"),
-    "quick rmdb_push": dict(total_steps=36_000),
-    "quick rmdb_pegbox": dict(total_steps=16_000, tight_mask=False, aug="both"),
-    "quick rmdb_hammer": dict(total_steps=40_000, robot_jitter=0.2),  # its nails differ by colour
-    "quick dogb_*": dict(ROBOTS, action_repeat=4, robot_jitter=0.1, episode_steps=50),
+    "quick rmdb_*": dict(total_steps=32_000, aug="overlay", robot_jitter=0.6, episode_steps=25,
+                         far_source=True, eval_every=0),
+    "quick dogb_*": dict(action_repeat=4, episode_steps=50, eval_every=0),
     "smoke rmdb_*": dict(action_repeat=5, eval_modes=("train", "test1")),
     "smoke dogb_*": dict(action_repeat=50),
 }  # fmt: skip
@@ -702,6 +696,11 @@ REDRAWING_SCALE = 100.0  # most of a drawing is black, so its loss is small besi
 class Eagle(PaperEagle):
     cache: "MaskCache | None" = None
 
+    def __init__(self, size: int, action_dim: int, args: Args, overlays: Any = None) -> None:
+        super().__init__(size, action_dim, args, overlays)
+        if args.muon:
+            self.optimizers["student"] = Muon(self.student.parameters(), args.lr, fused=True)
+
     def sample(self, replay: Replay, step: int) -> Tensors:
         batch = super().sample(replay, step)
         if self.args.mask and 0 < self.args.mask_steps < step:
@@ -712,6 +711,8 @@ class Eagle(PaperEagle):
     def update_mask(self, batch: Tensors, step: float = math.inf) -> Tensors:
         if "mask" in batch:  # it has stopped learning
             return {}
+        if self.args.far_source:  # a pale arm hardly changes from one frame to the next
+            batch = batch | {"obs": batch["obs"].roll(1, 0)}
         losses = super().update_mask(batch, step)
         if self.mask_model.colors is not None:
             count = self.args.mask_batch_size
@@ -752,7 +753,8 @@ class Eagle(PaperEagle):
         if args.scramble:
             augmented = scramble(clean, kept, augmented, args.scramble)
         if args.robot_jitter:
-            change = random_gain(clean, args.robot_jitter) - clean
+            gain = 1 + args.robot_jitter * torch.randn(count, 1, 3, 1, 1, device=obs.device)
+            change = (by_frame(clean) * gain).clamp(0, 1).flatten(1, 2) - clean
             augmented = masked_blend(augmented + change, augmented, kept)
         if count := round(args.recolor_share * count):  # a batch is in random order
             augmented[-count:] = legacy("recolor")(clean[-count:], kept[-count:])
@@ -764,9 +766,10 @@ class Eagle(PaperEagle):
         obs, mask = truth
         logits = self.student.draw(images)
         targets = true_drawings(obs, mask, logits.shape[-1])
-        drawings = torch.cat([logits.sigmoid(), targets[len(images) :]])  # with --clean-share
-        if self.args.tilt:
-            drawings = tilt(drawings, self.args.tilt)
+        clean = targets[len(images) :]  # with --clean-share
+        if self.args.tilt and len(clean):
+            clean = tilt(clean, self.args.tilt)
+        drawings = torch.cat([logits.sigmoid(), clean])
         return {
             "losses/distillation": distillation_loss(self.student.act(drawings), label),
             "losses/redrawing": F.binary_cross_entropy_with_logits(logits, targets[: len(images)]),
@@ -776,14 +779,35 @@ class Eagle(PaperEagle):
         self, images: Tensor, label: Tensor, progress: float, *truth: Tensor
     ) -> Tensors:
         args = self.args
-        lr = args.lr
-        if args.lr_warmup:  # Adam's first steps, at full size, can saturate the tanh for good
-            lr *= min(progress * args.total_steps / args.lr_warmup, 1)
-        if args.lr_warmup or args.lr_decay:
-            cosine_decay(self.optimizers["student"], lr, progress if args.lr_decay else 0)
+        warmup = min(progress * args.total_steps / args.lr_warmup, 1) if args.lr_warmup else 1
+        decay = (1 + math.cos(math.pi * progress)) / 2 if args.lr_decay else 1
+        self.optimizers["student"].param_groups[0]["lr"] = args.lr * warmup * decay
         if args.redraw and args.color_prior:
             self.student.prior.count(*(view[:2] for view in truth))  # two stacks are enough
         return super().update_student(images, label, progress, *truth)
+
+
+class Muon(torch.optim.Adam):
+    """Adam, but a convolution moves along its momentum made orthogonal (Jordan et al. 2024)."""
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        (group,) = self.param_groups
+        for weight in filter(lambda weight: weight.ndim == 4, group["params"]):
+            state = self.state.setdefault(weight, {"step": 0, "mean": torch.zeros_like(weight)})
+            ahead = weight.grad.lerp(state["mean"].lerp_(weight.grad, 0.1), 0.9)  # Nesterov's
+            weight -= 15 * group["lr"] * orthogonal(ahead.flatten(1)).view(weight.shape)
+            weight.grad = None  # so that Adam passes over it
+        return super().step(closure)
+
+
+def orthogonal(matrix: Tensor) -> Tensor:
+    """Newton-Schulz steps, which keep the singular vectors and bring each singular value near 1."""
+    matrix = matrix / (matrix.norm() + 1e-7)
+    for _ in range(5):
+        gram = matrix @ matrix.T
+        matrix = 3.4445 * matrix + (2.0315 * gram @ gram - 4.775 * gram) @ matrix
+    return matrix
 
 
 def weighted_sum(losses: Tensors) -> Any:
@@ -809,10 +833,6 @@ def sampled_features(z: Tensor, mask: Tensor) -> Tensor:
     return z * sample_mask(mask)
 
 
-def cosine_decay(optimizer: Optimizer, lr: float, progress: float) -> None:
-    optimizer.param_groups[0]["lr"] = lr * (1 + math.cos(math.pi * progress)) / 2
-
-
 def check_additions(args: Args) -> Args:
     if args.redraw and (args.keypoints or args.color_prior or not args.unet):
         args = legacy("choose_student")(args)
@@ -826,44 +846,16 @@ def check_additions(args: Args) -> Args:
 
 
 def make_student(size: int, action_dim: int, args: Args) -> nn.Module:
-    student: nn.Module
-    if args.keypoints:
-        student = KeypointStudent(action_dim, args)
-    elif args.redraw:
-        student = (UNetStudent if args.unet else legacy("RedrawingStudent"))(size, action_dim, args)
-    elif args.split_frames:
-        student = legacy("Student")(size, action_dim, args)
-    else:
-        student = (SmallStudent if args.small_encoder else PaperStudent)(size, action_dim, args)
+    kind = UNetStudent if args.redraw else SmallStudent if args.small_encoder else PaperStudent
+    if args.keypoints or (not args.unet if args.redraw else args.split_frames):
+        kind = legacy("retired_student")
+    student = kind(size, action_dim, args)
     to_device(student.apply(orthogonal_init), args.device)
     return student
 
 
 class SmallStudent(PaperStudent):
     LAYERS = (16, 4, 3), (32, 3, 2), (64, 3, 2), (64, 3, 1)
-
-
-class KeypointStudent(nn.Module):
-    """π for the robot tasks in `quick`: it acts on where 16 filters respond (Levine et al. 2016).
-
-    Their objects are a few pixels wide, and a flat encoder often collapses before it finds them.
-    """
-
-    def __init__(self, action_dim: int, args: Args) -> None:
-        super().__init__()
-        first = nn.Conv2d(3 * args.frame_stack, 16, 4, 3), nn.ReLU(inplace=True)
-        second = nn.Conv2d(16, 16, 3), nn.ReLU(inplace=True)
-        self.filters = Convolutions(*first, *second, nn.Conv2d(16, 16, 1), bf16=args.bf16)
-        self.head = mlp(32, args.hidden_dim, action_dim).insert(1, nn.LayerNorm(args.hidden_dim))
-
-    def forward(self, pixels: Tensor) -> Tensor:
-        return self.from_unit(to_unit(pixels))
-
-    def from_unit(self, images: Tensor) -> Tensor:
-        maps = self.filters(images - 0.5)
-        axis = torch.linspace(-1, 1, maps.shape[-1], device=maps.device)
-        points = (5 * maps.flatten(2)).softmax(dim=2) @ torch.cartesian_prod(axis, axis)
-        return self.head(3 * points.flatten(1)).tanh()
 
 
 class UNetStudent(nn.Module):
@@ -972,15 +964,11 @@ def tighten(masks: Tensor, images: Tensor, colors: Tensor) -> Tensor:
     return means.view_as(masks) * (masks > 0.2)
 
 
-def random_gain(images: Tensor, deviation: float) -> Tensor:
-    gain = 1 + deviation * torch.randn(len(images), 3, 1, 1, device=images.device)
-    return (images * gain.repeat(1, images.shape[1] // 3, 1, 1)).clamp(0, 1)
-
-
 def scramble(obs: Tensor, mask: Tensor, strong: Tensor, deviation: float) -> Tensor:
     """Each frame's colours pass through a random matrix, so that only shape tells the robot.
 
-    In some stacks a tinted training scene is left, above a random row or below it.
+    The training scene is tinted, and so is its share of the robot's edge, or that would outline the
+    robot in training only. Some stacks keep that scene, above a random row or below it.
     """
     frames = by_frame(obs)
     shape = *frames.shape[:2], 1, 1
@@ -989,11 +977,20 @@ def scramble(obs: Tensor, mask: Tensor, strong: Tensor, deviation: float) -> Ten
     recolored = (frames + (matrices @ frames.flatten(3)).view_as(frames)).clamp(0, 1)
     rows = torch.linspace(0, 1, obs.shape[2], device=obs.device)[:, None]
     above = rows < torch.rand(*shape, 1, device=obs.device)
-    top, bottom = 0.2 * torch.randn(2, *shape[:2], 3, 1, 1, device=obs.device)
-    tinted = (recolored + torch.where(above, top, bottom)).clamp(0, 1)
+    top, bottom = 0.35 * torch.randn(2, *shape[:2], 3, 1, 1, device=obs.device)
+    tinted = (recolored + scene_share(frames, mask) * torch.where(above, top, bottom)).clamp(0, 1)
     left = torch.rand(len(obs), 1, 1, 1, 1, device=obs.device) < torch.where(above, 0.2, 0.3)
     scene = torch.lerp(by_frame(strong), tinted, left.float())
-    return masked_blend(recolored.flatten(1, 2), scene.flatten(1, 2), mask)
+    return masked_blend(tinted.flatten(1, 2), scene.flatten(1, 2), mask)
+
+
+def scene_share(frames: Tensor, mask: Tensor) -> Tensor:
+    """Where each pixel lies from the mask's mean colour, 0, to the frame's, 1."""
+    mask = mask[:, :, None]
+    robot = (frames * mask).sum((3, 4), True) / (mask.sum((3, 4), True) + 1e-3)
+    axis = frames.mean((3, 4), True) - robot
+    along = ((frames - robot) * axis).sum(2, True)
+    return (along / (axis.square().sum(2, True) + 1e-3)).clamp(0, 1)
 
 
 def tilt(drawings: Tensor, radians: float) -> Tensor:

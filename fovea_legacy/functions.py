@@ -1,5 +1,6 @@
 """Functions that left the scripts: thin covers for those that moved to `envs`, and the retired flags' own."""
 
+import math
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,10 @@ def sharpen(mask: Tensor) -> Tensor:
 def lam_warmup(step: float, steps: int) -> float:
     """--lam-warmup: λ's factor is a twentieth for `steps`, and then rises to 1 over half as many."""
     return min(max(2 * (step / steps - 1), 0.05), 1)
+
+
+def cosine_decay(optimizer: torch.optim.Optimizer, lr: float, progress: float) -> None:
+    optimizer.param_groups[0]["lr"] = lr * (1 + math.cos(math.pi * progress)) / 2
 
 
 def to_unit(pixels: Tensor) -> Tensor:
@@ -79,7 +84,26 @@ def load_expert(script: Namespace, path: Path, args: Any) -> nn.Module:
 PLAIN: dict[str, Any] = {
     "FREE": flags.FREE,
     "LIBRARIES": origins.LIBRARIES,
+    "ROBOTS": dict(
+        total_steps=12_000,
+        update_every=1,
+        batch_size=32,
+        lr=6e-3,
+        lr_warmup=1000,
+        mask_steps=1600,
+        keypoints=True,
+        redraw=False,
+        small_encoder=False,
+        split_frames=False,
+        alpha_start=0.4,
+        alpha_spread=0.6,
+        color_prior=False,
+        recolor_share=0.0,
+        expert_noise=0.0,
+        eval_every=0,
+    ),
     "check_learner": limits.check_learner,
+    "cosine_decay": cosine_decay,
     "draw_frames": draw_frames,
     "file_hash": origins.file_hash,
     "lam_warmup": lam_warmup,

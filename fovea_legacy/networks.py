@@ -52,6 +52,28 @@ class Student(nn.Module):
         return self.head(self.late(features.unflatten(0, (-1, self.groups)).flatten(1, 2)))
 
 
+class KeypointStudent(nn.Module):
+    """--keypoints: EAGLE's student acts on where 16 filters respond (Levine et al. 2016)."""
+
+    def __init__(self, action_dim: int, args: Any) -> None:
+        super().__init__()
+        first = nn.Conv2d(3 * args.frame_stack, 16, 4, 3), nn.ReLU(inplace=True)
+        second = nn.Conv2d(16, 16, 3), nn.ReLU(inplace=True)
+        self.filters = Convolutions(*first, *second, nn.Conv2d(16, 16, 1), bf16=args.bf16)
+        width = args.hidden_dim
+        hidden = nn.Linear(32, width), nn.LayerNorm(width), nn.ReLU(), nn.Linear(width, width), nn.ReLU()
+        self.head = nn.Sequential(*hidden, nn.Linear(width, action_dim))
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return self.from_unit(pixels / 255)
+
+    def from_unit(self, images: Tensor) -> Tensor:
+        maps = self.filters(images - 0.5)
+        axis = torch.linspace(-1, 1, maps.shape[-1], device=maps.device)
+        points = (5 * maps.flatten(2)).softmax(dim=2) @ torch.cartesian_prod(axis, axis)
+        return self.head(3 * points.flatten(1)).tanh()
+
+
 class Glimpse(nn.Module):
     """--encoder glimpse: a map of what stands out in a frame, seen through a window centred on it.
 
@@ -146,4 +168,4 @@ def retired_encoder(args: Any) -> tuple[nn.Module, int]:
     return Glimpse(args.bf16), (Glimpse.SIDE**2 + 2) * args.frame_stack
 
 
-NAMES = {each.__name__: each for each in (Student, Glimpse, FineGlimpse, Keypoints, retired_encoder)}
+NAMES = {each.__name__: each for each in (Student, KeypointStudent, Glimpse, FineGlimpse, Keypoints, retired_encoder)}

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fovea_legacy.networks import Convolutions
+from fovea_legacy.networks import Convolutions, KeypointStudent, Student
 
 
 def by_frame(images: Tensor) -> Tensor:
@@ -28,6 +28,12 @@ def choose_student(args: Any) -> Any:
         print("--redraw is off: it needs --no-keypoints, and either --unet or --small-encoder and --split-frames.")
         return replace(args, redraw=False)
     return args
+
+
+def retired_student(size: int, action_dim: int, args: Any) -> nn.Module:
+    if args.keypoints:
+        return KeypointStudent(action_dim, args)
+    return (RedrawingStudent if args.redraw else Student)(size, action_dim, args)
 
 
 class RedrawingStudent(nn.Module):
@@ -119,6 +125,11 @@ def drift(script: dict[str, Any], pictures: Tensor, pixels: int) -> Tensor:
     return moved.reshape(pictures.shape)
 
 
+def random_gain(images: Tensor, deviation: float) -> Tensor:
+    gain = 1 + deviation * torch.randn(len(images), 3, 1, 1, device=images.device)
+    return (images * gain.repeat(1, images.shape[1] // 3, 1, 1)).clamp(0, 1)
+
+
 def recolor(script: dict[str, Any], images: Tensor, mask: Tensor) -> Tensor:
     """The robot under a random gain, and the scene under a tint above a random row and below it."""
     batch, channels, height, _ = images.shape
@@ -127,7 +138,10 @@ def recolor(script: dict[str, Any], images: Tensor, mask: Tensor) -> Tensor:
     horizon = height * torch.rand(batch, 1, 1, 1, device=images.device)
     above = torch.arange(height, device=images.device)[:, None] < horizon
     scene = (images + torch.where(above, top, bottom)).clamp(0, 1)
-    return script["masked_blend"](script["random_gain"](images, 0.4), scene, mask)
+    return script["masked_blend"](random_gain(images, 0.4), scene, mask)
 
 
-NAMES = {each.__name__: each for each in (choose_student, RedrawingStudent, redrawing_loss, ColorPrior, look_up)}
+NAMES = {
+    each.__name__: each
+    for each in (choose_student, retired_student, RedrawingStudent, redrawing_loss, ColorPrior, look_up, random_gain)
+}

@@ -114,9 +114,10 @@ def test_the_students_learning_rate_warms_up(decay, progress, lr):
     assert learner.optimizers["student"].param_groups[0]["lr"] == pytest.approx(lr)
 
 
-def test_the_robot_presets_first_updates_do_not_saturate_the_student():
+def test_a_warm_up_keeps_the_keypoint_student_from_saturating():
     def furthest(*flags):
-        args = eagle.parse_args(["--env", "rmdb_push", "--preset", "quick", "--device", "cpu", *flags])
+        recipe = "--env rmdb_push --device cpu --keypoints --no-redraw --no-muon --lr 6e-3 --lr-warmup 1000"
+        args = eagle.parse_args([*recipe.split(), *flags])
         torch.manual_seed(0)
         learner, images, outputs = eagle.Eagle(84, 2, args), torch.rand(4, 3, 84, 84), []
         learner.student.head.register_forward_hook(lambda *call: outputs.append(call[2].abs().max().item()))
@@ -132,6 +133,16 @@ def test_distillation_reaches_the_student_and_not_the_mask():
     augmented = learner.augment(data, data["next_frame"], progress=0)[2]
     eagle.distillation_loss(learner.student.from_unit(augmented), data["label"]).backward()
     assert has_gradient(learner.student.early) and not has_gradient(learner.mask_model)
+
+
+def test_a_far_source_is_another_samples_frame_under_the_targets_shift(monkeypatch):
+    seen, losses, data = [], eagle.mask_losses, batch()
+    monkeypatch.setattr(eagle, "mask_losses", lambda *args: seen.append(args[1:3]) or losses(*args))
+    data["next_frame"] = data["obs"][[3, 0, 1, 2], -3:]
+    for far in False, True:
+        agent(far_source=far).update_mask(data)
+    assert [torch.equal(*pair) for pair in seen] == [False, True]
+    assert torch.equal(seen[0][1], seen[1][1])
 
 
 def test_source_and_target_share_a_shift(monkeypatch):
@@ -214,7 +225,7 @@ def test_the_paper_preset_is_table_6_and_a_flag_wins():
     assert {name: getattr(args, name) for name in table} == table
     departures = "small_encoder split_frames lr_decay alpha_spread overlay_drift robot_jitter mask_steps fast_render"
     departures += " sharpen_mask keypoints tight_mask redraw sampled_mask lam_warmup lr_warmup color_prior"
-    departures += " unet scramble clean_share tilt"
+    departures += " unet scramble clean_share tilt muon far_source"
     assert not any(getattr(args, name) for name in departures.split())
     quick = eagle.parse_args(["--device", "cpu", "--batch-size", "256", "--no-tight-mask"])
     assert (quick.preset, quick.batch_size, quick.tight_mask, quick.unet) == ("quick", 256, False, True)

@@ -92,12 +92,35 @@ def test_scrambling_gives_each_frame_a_picture_of_its_own():
 @pytest.mark.parametrize("color", [(0.4, 0.0, 0.0), (0.0, 0.0, 0.4), (0.4, 0.3, 0.2)])
 def test_scrambling_can_give_any_robot_any_hue_and_keeps_its_shading(color):
     torch.manual_seed(0)
-    obs = (torch.tensor(color).view(3, 1, 1) * torch.tensor([1, 0.5])).repeat(2000, 2, 1, 1)
-    scrambled = eagle.scramble(obs, torch.ones(2000, 2, 1, 2), torch.rand_like(obs), 0.4)
+    obs = (torch.tensor(color).view(3, 1, 1) * torch.tensor([1, 0.5])).repeat(500, 2, 400, 1)
+    scrambled = eagle.scramble(obs, torch.ones(500, 2, 400, 2), torch.rand_like(obs), 0.4)
     lit, shaded = scrambled[:, :, 0].unbind(2)
-    assert torch.allclose(lit, (2 * shaded).clamp(max=1), atol=1e-6)
+    assert torch.allclose(lit, (2 * shaded).clamp(max=1), atol=1e-3)
     assert lit[:, :3].argmax(1).unique().tolist() == [0, 1, 2]
     assert (lit[:, :3] != lit[:, 3:]).any(1).float().mean() > 0.95
+
+
+def robot_with_an_edge():
+    """Each line has nine pixels of robot, one that is half robot, and ninety of scene. The mask keeps ten."""
+    share = torch.tensor([0.0] * 9 + [0.5] + [1.0] * 90)
+    robot, scene = torch.tensor([[0.6, 0.5, 0.3], [0.3, 0.4, 0.6]])[..., None, None]
+    return torch.lerp(robot, scene, share).expand(400, 3, 4, 100), (share < 1).float().expand(400, 1, 4, 100)
+
+
+def test_the_scenes_share_of_a_pixel_is_read_from_its_color():
+    obs, mask = robot_with_an_edge()
+    share = eagle.scene_share(eagle.by_frame(obs), mask)[0, 0, 0, 0]
+    edge = (0.5 - 0.05) / (0.905 - 0.05)  # the mask's mean share is 0.05, and the frame's 0.905
+    assert share[[0, 9, 10]].tolist() == pytest.approx([0, edge, 1], abs=0.005)
+    assert eagle.scene_share(torch.zeros(1, 1, 3, 2, 2), torch.zeros(1, 1, 2, 2)).isfinite().all()
+
+
+def test_scrambling_tints_the_robots_edge_and_not_its_inside():
+    torch.manual_seed(0)
+    obs, mask = robot_with_an_edge()
+    change = eagle.scramble(obs, mask, torch.rand_like(obs), deviation=0) - obs
+    assert not change[..., :9].any()
+    assert change[..., 9].std() == pytest.approx(0.35 * 0.52, rel=0.1)
 
 
 def test_scrambling_leaves_the_training_scene_in_whole_stacks():
@@ -127,3 +150,44 @@ def test_the_color_prior_still_selects_its_own_student(capsys):
     args = eagle.check_additions(eagle.parse_args(["--device", "cpu", "--color-prior"]))
     assert eagle.make_student(84, 2, args).prior is not None
     assert "--no-unet" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("shape", [(8, 27), (12, 4)])
+def test_orthogonal_keeps_the_singular_vectors_and_levels_the_values(shape):
+    rng = np.random.default_rng(0)
+    left, _, right = np.linalg.svd(rng.normal(size=shape), full_matrices=False)
+    matrix = left * np.geomspace(30, 1, min(shape)) @ right
+    values = left.T @ eagle.orthogonal(torch.tensor(matrix)).numpy() @ right.T
+    assert np.allclose(values, np.diag(values.diagonal()))
+    assert values.diagonal().min() > 0.65 and values.diagonal().max() < 1.25
+    assert not eagle.orthogonal(torch.zeros(shape)).any()
+
+
+def test_muon_is_torchs_on_a_convolution_and_adam_elsewhere():
+    torch.manual_seed(0)
+    conv = torch.nn.Conv2d(3, 8, 3).to(memory_format=torch.channels_last)
+    start = conv.weight.detach().flatten(1).clone()
+    matrix, bias = start.clone().requires_grad_(), conv.bias.detach().clone().requires_grad_()
+    ours = eagle.Muon(conv.parameters(), 0.002, fused=True)
+    theirs = torch.optim.Muon([matrix], 0.03, weight_decay=0, momentum=0.9), torch.optim.Adam([bias], 0.002)
+    for _ in range(3):
+        conv.weight.grad, conv.bias.grad = torch.randn_like(conv.weight), torch.randn(8)
+        matrix.grad, bias.grad = conv.weight.grad.flatten(1).clone(), conv.bias.grad.clone()
+        for optimizer in ours, *theirs:
+            optimizer.step()
+    assert (conv.weight.flatten(1) - matrix).norm() < 0.04 * (matrix - start).norm()  # torch's is in bfloat16
+    assert torch.allclose(conv.bias, bias, atol=1e-6)
+
+
+def test_muon_resumes_with_its_momentum(tmp_path):
+    torch.manual_seed(0)
+    unbroken, resumed, data = *(agent(redraw=True, unet=True, muon=True) for _ in range(2)), batch()
+    images, label, *truth = shown(unbroken, data)
+    unbroken.update_student(images, label, 0, *truth)
+    torch.save(unbroken.optimizers["student"].state_dict(), tmp_path / "muon.pt")
+    resumed.load_state_dict(unbroken.state_dict())
+    resumed.optimizers["student"].load_state_dict(torch.load(tmp_path / "muon.pt"))
+    for learner in unbroken, resumed:
+        learner.update_student(images, -label, 0, *truth)
+    assert isinstance(resumed.optimizers["student"], eagle.Muon)
+    assert all(map(torch.equal, unbroken.student.parameters(), resumed.student.parameters()))
