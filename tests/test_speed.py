@@ -27,6 +27,8 @@ def on_meta(name, preset, monkeypatch, **changes):
     """Fused Adam has no meta kernel, so the plain one stands in."""
     script = importlib.import_module(name)
     monkeypatch.setattr(script, "adam", lambda network, lr, beta1=0.9: torch.optim.Adam(network.parameters(), lr))
+    if muon := vars(script).get("Muon"):
+        monkeypatch.setattr(script, "Muon", lambda parameters, lr, fused: muon(parameters, lr))
     return build(name, preset, device="meta", hidden_dim=8, **changes)
 
 
