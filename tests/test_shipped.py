@@ -1,7 +1,11 @@
 """The policy that comes with the package."""
 
+import json
+
+import torch
 from conftest import ROOT
 from fovea import policy
+from fovea.shrink import shrink
 from fovea.speed import evaluation
 from PIL import Image
 
@@ -28,3 +32,16 @@ def test_the_readmes_picture_moves():
     assert "(docs/images/walker.gif)" in (ROOT / "README.md").read_text()
     with Image.open(ROOT / "docs/images/walker.gif") as picture:
         assert picture.n_frames > 10
+
+
+def test_a_shrunk_copy_is_smaller_and_acts_alike(tmp_path):
+    torch.manual_seed(0)
+    network = torch.nn.Linear(200, 200).requires_grad_(False)
+    states = torch.randn(2, 200)
+    about = {"format": 1, "input": "state", "env": "walker_walk", "action_repeat": 2}
+    whole, small = tmp_path / "whole.pt2", tmp_path / "small.pt2"
+    torch.export.save(torch.export.export(network, (states,)), whole, extra_files={"fovea.json": json.dumps(about)})
+    shrink(whole, small)
+    assert small.stat().st_size < 0.7 * whole.stat().st_size
+    assert policy.description(small) == about
+    assert 0 < (policy.network(small)(states) - network(states)).abs().max() < 1e-3
