@@ -91,9 +91,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         total_steps=24_000, action_repeat=8, episode_steps=64, gamma=0.95, noise_start=1.0,
         noise_end=0.4, noise_steps=6000, action_penalty=0.1, decay_steps=8000),
     "quick cheetah_run": dict(
-        total_steps=240_000, action_repeat=4, episode_steps=125, gamma=0.98, n_step=2,
-        noise_start=0.7, noise_end=0.25, noise_steps=60_000, action_penalty=0.03,
-        decay_steps=80_000, standardize=True),
+        total_steps=130_000, action_repeat=4, episode_steps=125, gamma=0.98, noise_start=0.7,
+        noise_end=0.4, action_penalty=0.1, decay_steps=40_000, standardize=True),
     "quick finger_turn_*": dict(
         total_steps=80_000, action_repeat=4, episode_steps=50, gamma=0.95, noise_start=1.0,
         noise_end=0.2, noise_steps=30_000, decay_steps=25_000, standardize=True),
