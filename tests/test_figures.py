@@ -9,7 +9,8 @@ import pytest
 from conftest import ROOT
 from fovea.report import command as report
 
-ABLATED = {"Cartpole": "cartpole_swingup", "Walker": "walker_walk"}
+RESULTS = ROOT / "benchmark/results"
+FIVE = ["ball_in_cup_catch", "cartpole_swingup", "finger_spin", "walker_stand", "walker_walk"]
 
 
 def tables(page, heading):
@@ -34,17 +35,31 @@ def test_generated_tables_are_current(page, tmp_path, monkeypatch):
     assert copy.read_text() == (ROOT / "docs" / page).read_text(), f"run: fovea report --refresh docs/{page}"
 
 
+def score(run, mode):
+    return json.loads((RESULTS / run / "results.json").read_text())["eval"][mode]
+
+
 def test_ablations_are_those_of_the_results_files():
     for row in tables("ablations.md", "Change"):
-        row.pop("Change")
-        run = row.pop("Run")
-        for heading, cell in row.items():
-            robot, mode = heading.replace("`", "").split(", ")
-            name = f"eagle_{ABLATED[robot]}_seed2"
-            folder = f"eagle/{name}" if run == "–" else f"ablations/{name}_{run}"
-            file = ROOT / "benchmark/results/dmcgb" / folder / "results.json"
-            score = json.loads(file.read_text())["eval"].get(mode) if file.exists() else None
-            assert cell == (f"{np.mean(score['returns']):.0f}" if score else "–"), (folder, mode)
+        name = f"eagle_{row['Task']}"
+        robot = row["Task"].startswith("rmdb_")
+        runs = {
+            "Unchanged": f"{'robots' if robot else 'dmcgb/eagle'}/{name}",
+            "Changed": f"ablations/{name}_{row['Run']}",
+        }
+        for heading, run in runs.items():
+            found = score(run, row["Mode"])
+            assert row[heading] == (
+                f"{np.mean(found['successes']):.2f}" if robot else f"{np.mean(found['returns']):.0f}"
+            )
+
+
+def test_means_over_tasks_are_those_of_the_results_files():
+    for row in tables("results_quick.md", "Mean of"):
+        tasks = {"five": FIVE, "seven": [*FIVE, "cheetah_run", "finger_turn_easy"]}[row["Tasks"]]
+        seeds = [list(RESULTS.glob(f"dmcgb/eagle/eagle_{task}*")) for task in tasks]
+        means = [np.mean([np.mean(score(run, row["Mean of"])["returns"]) for run in runs]) for runs in seeds]
+        assert row["Measured"] == f"{np.mean(means):.0f}"
 
 
 @pytest.mark.parametrize("page", ["results.md", "results_quick.md", "manipulation.md"])
