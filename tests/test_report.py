@@ -361,6 +361,13 @@ def test_the_compact_table_has_a_column_for_each_mode_and_set_of_data(show):
     assert "video_hard: generated; video_hard (2): official" in text
 
 
+def test_no_notes_keeps_the_table_and_the_name_of_its_data(show):
+    write([10]), write([40], seed=1), write([70], env="b")
+    full, short = show("--compact")[0], show("--compact", "--no-notes")[0]
+    assert "Missing seeds 1" in full.removeprefix(short)
+    assert short.endswith("- Test data. video_hard: official.\n")
+
+
 BLOCK = "<!-- report.py runs --compact -->\nstale\n<!-- end of report -->\n"
 
 

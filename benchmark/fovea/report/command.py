@@ -35,6 +35,7 @@ class Args:
     plot: Path | None = None  # draw learning curves in this .png, .pdf or .svg
     compact: bool = False  # print one table, with a column for each mode and a row for each task and method
     refresh: tuple[Path, ...] = ()  # in place of a report, remake the marked tables of these Markdown pages
+    notes: bool = True  # list the notes on the runs, such as missing seeds, under the Markdown
 
 
 def select(runs: list[Run], args: Args) -> list[Run]:
@@ -132,7 +133,7 @@ def report(args: Args) -> str:
         args.latex.write_text(render.latex(tables, notes), encoding="utf-8")
     if args.csv:
         args.csv.write_text(render.csv_text(tables), encoding="utf-8")
-    return (render.compact_markdown if args.compact else render.markdown)(tables, notes)
+    return (render.compact_markdown if args.compact else render.markdown)(tables, notes if args.notes else [])
 
 
 def main(args: Args) -> None:
