@@ -35,8 +35,8 @@ def test_generated_tables_are_current(page, tmp_path, monkeypatch):
     assert copy.read_text() == (ROOT / "docs" / page).read_text(), f"run: fovea report --refresh docs/{page}"
 
 
-def score(run, mode):
-    return json.loads((RESULTS / run / "results.json").read_text())["eval"][mode]
+def scores(run):
+    return json.loads((RESULTS / run / "results.json").read_text())["eval"]
 
 
 def test_ablations_are_those_of_the_results_files():
@@ -48,7 +48,7 @@ def test_ablations_are_those_of_the_results_files():
             "Changed": f"ablations/{name}_{row['Run']}",
         }
         for heading, run in runs.items():
-            found = score(run, row["Mode"])
+            found = scores(run)[row["Mode"]]
             assert row[heading] == (
                 f"{np.mean(found['successes']):.2f}" if robot else f"{np.mean(found['returns']):.0f}"
             )
@@ -58,7 +58,8 @@ def test_means_over_tasks_are_those_of_the_results_files():
     for row in tables("results_quick.md", "Mean of"):
         tasks = {"five": FIVE, "seven": [*FIVE, "cheetah_run", "finger_turn_easy"]}[row["Tasks"]]
         seeds = [list(RESULTS.glob(f"dmcgb/eagle/eagle_{task}*")) for task in tasks]
-        means = [np.mean([np.mean(score(run, row["Mean of"])["returns"]) for run in runs]) for runs in seeds]
+        found = [[scores(run).get(row["Mean of"]) for run in runs] for runs in seeds]
+        means = [np.mean([np.mean(score["returns"]) for score in task if score]) for task in found]
         assert row["Measured"] == f"{np.mean(means):.0f}"
 
 
