@@ -39,14 +39,18 @@ def scores(run):
     return json.loads((RESULTS / run / "results.json").read_text())["eval"]
 
 
+def seed(run):
+    return json.loads((RESULTS / run / "config.json").read_text())["seed"]
+
+
 def test_ablations_are_those_of_the_results_files():
     for row in tables("ablations.md", "Change"):
         name = f"eagle_{row['Task']}"
         robot = row["Task"].startswith("rmdb_")
-        runs = {
-            "Unchanged": f"{'robots' if robot else 'dmcgb/eagle'}/{name}",
-            "Changed": f"ablations/{name}_{row['Run']}",
-        }
+        changed = f"ablations/{name}_{row['Run']}"
+        presets = (RESULTS / ("robots" if robot else "dmcgb/eagle")).glob(f"{name}*")
+        (unchanged,) = (run for run in presets if seed(run) == seed(changed))
+        runs = {"Unchanged": unchanged, "Changed": changed}
         for heading, run in runs.items():
             found = scores(run)[row["Mode"]]
             assert row[heading] == (
