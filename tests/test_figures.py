@@ -61,7 +61,9 @@ def test_ablations_are_those_of_the_results_files():
 def test_means_over_tasks_are_those_of_the_results_files():
     for row in tables("results_quick.md", "Mean of"):
         tasks = {"five": FIVE, "seven": [*FIVE, "cheetah_run", "finger_turn_easy"]}[row["Tasks"]]
-        seeds = [list(RESULTS.glob(f"dmcgb/eagle/eagle_{task}*")) for task in tasks]
+        seeds = [
+            [*RESULTS.glob(f"dmcgb/eagle/eagle_{task}*"), *RESULTS.glob(f"other/eagle_{task}_again")] for task in tasks
+        ]
         found = [[scores(run).get(row["Mean of"]) for run in runs] for runs in seeds]
         means = [np.mean([np.mean(score["returns"]) for score in task if score]) for task in found]
         assert row["Measured"] == f"{np.mean(means):.0f}"
