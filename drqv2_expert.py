@@ -18,12 +18,10 @@ import json
 import math
 import os
 import re
-import signal
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from importlib import import_module
 from pathlib import Path
@@ -39,6 +37,7 @@ from tqdm import tqdm
 
 import envs
 from envs import UserError, blaming, files, machine, origins
+from envs.stopping import STOP, exiting, on_signal
 
 
 @dataclass
@@ -352,22 +351,28 @@ def soft_update(target: nn.Module, online: nn.Module, tau: float) -> None:
 
 
 def sample_batch(replay: "Replay", step: int, args: Args) -> Tensors:
-    """Transitions of up to n steps: fewer where the episode, or what is stored of it, ends."""
     rows = replay.sample(args.batch_size)
+    last, batch = look_ahead(replay, rows, args)
+    return batch | {
+        "state": replay.get("state", rows),
+        "next_state": replay.get("state", last),
+        "std": torch.full((), noise_std(step, args), device=args.device),
+        "lr": torch.full((), learning_rate(step, args), device=args.device),
+    }
+
+
+def look_ahead(replay: "Replay", rows: Tensor, args: Args) -> tuple[Tensor, Tensors]:
+    """The rows n steps on, or fewer where an episode or the replay ends, and what led there."""
     ahead = rows[:, None] + replay.width * torch.arange(1, args.n_step + 1)  # (B, n)
     inside = ((ahead < replay.count) & (replay.age(ahead) > 0)).cumprod(dim=1)
     last = rows + replay.width * inside.sum(dim=1)
     rewards = replay.get("reward", ahead.minimum(last[:, None]))
     weights = (inside * args.gamma ** torch.arange(args.n_step)).to(args.device, non_blocking=True)
     discount = (args.gamma ** inside.sum(dim=1)).to(args.device, non_blocking=True)
-    return {
-        "state": replay.get("state", rows),
+    return last, {
         "action": replay.get("action", rows),
         "reward": (weights * rewards).sum(dim=1),
         "discount": discount * ~replay.get("terminated", last),
-        "next_state": replay.get("state", last),
-        "std": torch.full((), noise_std(step, args), device=args.device),
-        "lr": torch.full((), learning_rate(step, args), device=args.device),
     }
 
 
@@ -429,7 +434,6 @@ class Replay:
 NAME = Path(__file__).stem
 CODE = origins.code_fingerprint(__file__)  # without comments and layout
 FORMAT = 2  # of the files in a run's folder
-STOP = threading.Event()  # set by a signal during training
 # What may change when a run goes on. Of a path, the content that it leads to counts instead.
 FREE = {"device", "compile", "bf16", "track", "checkpoint_every", "eval_every", "eval_modes"}
 FREE |= {"eval_episodes", "run_dir", "expert", "video_dir", "overlay_dir", "overlay"}
@@ -448,8 +452,8 @@ def make_envs(args: Args) -> envs.Tasks:
     return envs.make_vec_env(args.env, args.num_envs, seed=args.seed, pixels=False, **timing)
 
 
-def adam(network: nn.Module, lr: float) -> torch.optim.Optimizer:
-    return torch.optim.Adam(network.parameters(), lr, fused=True, capturable=True)
+def adam(network: nn.Module, lr: float, beta1: float = 0.9) -> torch.optim.Optimizer:
+    return torch.optim.Adam(network.parameters(), lr, (beta1, 0.999), fused=True, capturable=True)
 
 
 def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
@@ -470,16 +474,6 @@ def graphed(update: Callable[[Tensors], Tensors], args: Args) -> Callable[[Tenso
 def for_cpu(policy: nn.Module) -> nn.Module:
     policy = copy.deepcopy(policy).eval().requires_grad_(False)
     return policy.to("cpu", memory_format=torch.contiguous_format)  # type: ignore[call-overload]
-
-
-@contextmanager
-def on_signal(action: Callable[[], None]) -> Iterator[None]:
-    """Ctrl-C and SIGTERM call `action`. They reach only the main thread."""
-    with ExitStack() as undo:
-        if threading.current_thread() is threading.main_thread():
-            for number in signal.SIGINT, signal.SIGTERM:
-                undo.callback(signal.signal, number, signal.signal(number, lambda *_: action()))
-        yield
 
 
 def write(path: Path, content: dict[str, Any]) -> None:
@@ -590,15 +584,16 @@ class Run(ExitStack):
         step = self.progress["step"]
         return every and step // every - (step - self.args.num_envs) // every
 
-    def updates(self) -> Iterator[int]:
-        """The numbers of the updates that are due."""
-        if self.progress["step"] > max(self.args.start_steps, self.args.num_envs):
-            for _ in range(self.due(self.args.update_every)):
-                self.progress["updates"] += 1
-                yield self.progress["updates"]
+    def updates(self, backlog: int = 0) -> Iterator[int]:
+        """The numbers of the updates that are due. With the first ones come `backlog` more."""
+        args, progress = self.args, self.progress
+        if progress["step"] > max(args.start_steps, args.num_envs):
+            for _ in range(self.due(args.update_every) + (0 if progress["updates"] else backlog)):
+                progress["updates"] += 1
+                yield progress["updates"]
 
     def log_losses(self, losses: Tensors) -> None:
-        if self.progress["updates"] % 50 == 1:  # seldom, since it waits for the GPU
+        if self.progress["updates"] % 50 == 2:  # seldom, since it waits for the GPU
             for name, loss in losses.items():
                 self.writer.add_scalar(f"losses/{name}", loss, self.progress["step"])
 
@@ -730,7 +725,7 @@ def check_ranges(args: Args) -> None:
     ranges["total_steps"] = max(args.start_steps, args.num_envs) + args.update_every, 2**31
     ranges["buffer_size"] = (getattr(args, "frame_stack", 1) + 3) * args.num_envs, 2**31
     for name, (low, high) in ranges.items():
-        if not low <= (value := getattr(args, name)) <= high:
+        if (value := getattr(args, name)) is not None and not low <= value <= high:
             raise UserError(f"--{name.replace('_', '-')} cannot be {value}. Give {low} to {high}.")
     for name, value in asdict(args).items():
         if value in ((), ""):
@@ -738,17 +733,7 @@ def check_ranges(args: Args) -> None:
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     if not torch.cuda.device_count():
         machine.cap_memory()  # or the kernel would end an oversized run without a word
-    try:
+    with exiting():
         main(parse_args())
-    except (UserError, OSError) as error:
-        sys.exit(f"error: {error}")
-    except (KeyboardInterrupt, MemoryError, RuntimeError) as error:
-        if isinstance(error, KeyboardInterrupt) or STOP.is_set():  # Ctrl-C also fails a compiler
-            print("Stopped. Run the same command to continue.", file=sys.stderr)
-            sys.exit(130)
-        if not re.search("MemoryError|(out of|allocate|enough) memory|_(?i:alloc)", repr(error)):
-            raise
-        sys.exit("error: out of memory. Lower --batch-size, --buffer-size or the layers' width.")

@@ -17,13 +17,11 @@ import json
 import math
 import os
 import re
-import signal
 import subprocess
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from importlib import import_module
 from pathlib import Path
@@ -40,6 +38,7 @@ from tqdm import tqdm
 
 import envs
 from envs import UserError, blaming, files, machine, origins, panels
+from envs.stopping import STOP, exiting, on_signal
 
 
 @dataclass
@@ -551,12 +550,12 @@ def tilt(drawings: Tensor, radians: float) -> Tensor:
     return drawings.slice_scatter(F.grid_sample(chosen, grid, align_corners=False), step=3)
 
 
-def random_shift(images: Tensor) -> Tensor:
-    """Moves each sample's window by up to 4 pixels each way. The edge repeats."""
-    size = images.shape[-1]
-    windows = pad(images, 4).unfold(2, size, 1).unfold(3, size, 1)  # (B, C, 9, 9, H, W)
-    top, left = torch.randint(9, (2, len(images)), device=images.device)
-    return windows[torch.arange(len(images), device=images.device), :, top, left]
+def random_shift(frames: Tensor) -> Tensor:
+    """Moves each sample, (B, ..., H, W), by up to 4 pixels each way. The edge repeats."""
+    size = frames.shape[-1]
+    windows = pad(frames.flatten(1, -3), 4).unfold(2, size, 1).unfold(3, size, 1)
+    top, left = torch.randint(9, (2, len(frames)), device=frames.device)
+    return windows[torch.arange(len(frames), device=frames.device), :, top, left].view_as(frames)
 
 
 # --------------------------------------------- Replay ---------------------------------------------
@@ -634,7 +633,6 @@ class Replay:
 NAME = Path(__file__).stem
 CODE = origins.code_fingerprint(__file__)  # without comments and layout
 FORMAT = 2  # of the files in a run's folder
-STOP = threading.Event()  # set by a signal during training
 # What may change when a run goes on. Of a path, the content that it leads to counts instead.
 FREE = {"device", "compile", "bf16", "track", "checkpoint_every", "eval_every", "eval_modes"}
 FREE |= {"eval_episodes", "run_dir", "expert", "video_dir", "overlay_dir", "overlay"}
@@ -657,11 +655,15 @@ def make_envs(args: Args) -> envs.Tasks:
     return envs.make_vec_env(args.env, args.num_envs, seed=args.seed, device=args.device, **view)
 
 
-def load_pictures(run: "Run", size: int) -> Tensor:
+def load_pictures(run: "Run", size: int, needed: bool = True) -> Tensor:
     args = run.args
+    if not needed:
+        if args.overlay_dir:
+            raise UserError("This run overlays no pictures. Leave out --overlay-dir, or see --aug.")
+        return torch.empty(0)
     pictures, source = envs.load_pictures(args.overlay_dir, args.overlay_count, size, args.seed)
     run.config |= source
-    return torch.from_numpy(pictures)
+    return torch.from_numpy(pictures).to(args.device)
 
 
 def load_expert(run: "Run") -> envs.Expert:
@@ -669,7 +671,6 @@ def load_expert(run: "Run") -> envs.Expert:
     args = run.args
     file = Path(args.run_dir or "", "drqv2_expert.pt2").expanduser()
     if not (args.expert or (args.run_dir and file.exists())):
-        envs.check_that_a_child_finds(args.env, "drqv2_expert")
         file = run_script("drqv2_expert", args, "env", "preset", "seed", "action_repeat", "device")
         run.copies["drqv2_expert.pt2"] = file
     expert = envs.load_expert(args.expert or file, args.env, args.action_repeat, args.seed)
@@ -680,6 +681,7 @@ def load_expert(run: "Run") -> envs.Expert:
 
 def run_script(script: str, args: Args, *names: str) -> Path:
     """Runs another script with the flags of these names, and returns the network that it made."""
+    envs.check_that_a_child_finds(args.env, script)
     flags = [f"--{name.replace('_', '-')}={getattr(args, name)}" for name in names]
     environ = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     command = [sys.executable, "-P", "-m", script, *flags]
@@ -701,8 +703,8 @@ def draw_panel(run: "Run", views: tuple[Tensor, ...]) -> None:
     run.writer.add_image("panel", panels.write(run.dir / "panel.png", rows), run.progress["step"])
 
 
-def adam(network: nn.Module, lr: float) -> torch.optim.Optimizer:
-    return torch.optim.Adam(network.parameters(), lr, fused=True, capturable=True)
+def adam(network: nn.Module, lr: float, beta1: float = 0.9) -> torch.optim.Optimizer:
+    return torch.optim.Adam(network.parameters(), lr, (beta1, 0.999), fused=True, capturable=True)
 
 
 def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
@@ -728,16 +730,6 @@ def graphed(update: Callable[[Tensors], Tensors], args: Args) -> Callable[[Tenso
 def for_cpu(policy: nn.Module) -> nn.Module:
     policy = copy.deepcopy(policy).eval().requires_grad_(False)
     return policy.to("cpu", memory_format=torch.contiguous_format)  # type: ignore[call-overload]
-
-
-@contextmanager
-def on_signal(action: Callable[[], None]) -> Iterator[None]:
-    """Ctrl-C and SIGTERM call `action`. They reach only the main thread."""
-    with ExitStack() as undo:
-        if threading.current_thread() is threading.main_thread():
-            for number in signal.SIGINT, signal.SIGTERM:
-                undo.callback(signal.signal, number, signal.signal(number, lambda *_: action()))
-        yield
 
 
 def write(path: Path, content: dict[str, Any]) -> None:
@@ -848,15 +840,16 @@ class Run(ExitStack):
         step = self.progress["step"]
         return every and step // every - (step - self.args.num_envs) // every
 
-    def updates(self) -> Iterator[int]:
-        """The numbers of the updates that are due."""
-        if self.progress["step"] > max(self.args.start_steps, self.args.num_envs):
-            for _ in range(self.due(self.args.update_every)):
-                self.progress["updates"] += 1
-                yield self.progress["updates"]
+    def updates(self, backlog: int = 0) -> Iterator[int]:
+        """The numbers of the updates that are due. With the first ones come `backlog` more."""
+        args, progress = self.args, self.progress
+        if progress["step"] > max(args.start_steps, args.num_envs):
+            for _ in range(self.due(args.update_every) + (0 if progress["updates"] else backlog)):
+                progress["updates"] += 1
+                yield progress["updates"]
 
     def log_losses(self, losses: Tensors) -> None:
-        if self.progress["updates"] % 50 == 1:  # seldom, since it waits for the GPU
+        if self.progress["updates"] % 50 == 2:  # seldom, since it waits for the GPU
             for name, loss in losses.items():
                 self.writer.add_scalar(f"losses/{name}", loss, self.progress["step"])
 
@@ -988,7 +981,7 @@ def check_ranges(args: Args) -> None:
     ranges["total_steps"] = max(args.start_steps, args.num_envs) + args.update_every, 2**31
     ranges["buffer_size"] = (getattr(args, "frame_stack", 1) + 3) * args.num_envs, 2**31
     for name, (low, high) in ranges.items():
-        if not low <= (value := getattr(args, name)) <= high:
+        if (value := getattr(args, name)) is not None and not low <= value <= high:
             raise UserError(f"--{name.replace('_', '-')} cannot be {value}. Give {low} to {high}.")
     for name, value in asdict(args).items():
         if value in ((), ""):
@@ -996,17 +989,7 @@ def check_ranges(args: Args) -> None:
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     if not torch.cuda.device_count():
         machine.cap_memory()  # or the kernel would end an oversized run without a word
-    try:
+    with exiting():
         main(parse_args())
-    except (UserError, OSError) as error:
-        sys.exit(f"error: {error}")
-    except (KeyboardInterrupt, MemoryError, RuntimeError) as error:
-        if isinstance(error, KeyboardInterrupt) or STOP.is_set():  # Ctrl-C also fails a compiler
-            print("Stopped. Run the same command to continue.", file=sys.stderr)
-            sys.exit(130)
-        if not re.search("MemoryError|(out of|allocate|enough) memory|_(?i:alloc)", repr(error)):
-            raise
-        sys.exit("error: out of memory. Lower --batch-size, --buffer-size or the layers' width.")

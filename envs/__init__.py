@@ -7,7 +7,8 @@ from envs.dmcgb import RandomColors, VideoBackground
 from envs.errors import UserError
 from envs.external import check_that_a_child_finds
 from envs.gl import renderer
-from envs.labelling import Expert, load_expert
+from envs.image_set import draw_frames
+from envs.labelling import Expert, find_segmenter, load_expert
 from envs.making import make_env, renderer_of
 from envs.masks import score_mask
 from envs.modes import data_fingerprint, data_label
@@ -30,6 +31,8 @@ __all__ = [
     "data",
     "data_fingerprint",
     "data_label",
+    "draw_frames",
+    "find_segmenter",
     "find_task",
     "load_expert",
     "load_pictures",

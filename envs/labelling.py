@@ -1,5 +1,6 @@
 """Loads any expert as one thing that labels a batch of states."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -48,6 +49,17 @@ def find_program(given: str, name: str) -> Path:
         path /= name
     if not (path.is_file() and path.suffix == ".pt2"):
         raise UserError(f"There is no exported network at {path}. Give a finished run's folder, or its {name}.")
+    return path
+
+
+def find_segmenter(given: str, task: str, size: int) -> Path:
+    """The segmenter.pt2 that `given` names, once it is known to fit the task's frames."""
+    path = find_program(given, "segmenter.pt2")
+    about = files.read_description(path)
+    if about.get("input") != "frame" or about["size"] != size:
+        raise UserError(f"{path} is not a segmenter of {size} px frames. Leave out --segmenter.")
+    if task.split("_")[0] not in {seen.split("_")[0] for seen in about["tasks"]}:
+        print(f"warning: the segmenter has never seen {task}. See panel.png.", file=sys.stderr)
     return path
 
 

@@ -15,15 +15,18 @@ Function = Callable[[np.ndarray], np.ndarray]
 Labelled = tuple[np.ndarray, dict[str, np.ndarray]]  # a frame, and where in it each named region lies
 
 
-def score_mask(mask_of: Function, expert: Function, tasks: Tasks) -> tuple[dict[str, float], list[str]]:
+def score_mask(
+    mask_of: Function, policy: Function, tasks: Tasks, sees: str = "state", frames: int | None = None
+) -> tuple[dict[str, float], list[str]]:
     """A mask's mean on and off the robot, and on each region that a task names, and a caveat if it is bad.
 
-    `mask_of` maps frames, (B, 3, H, W) in [0, 1], to their masks, (B, 1, H, W). The expert acts. A task that has no
-    segmentation gives no score.
+    `mask_of` maps frames, (B, 3, H, W) in [0, 1], to their masks, (B, 1, H, W). `policy` acts on batches of what it
+    `sees`. A slow mask may ask for fewer `frames`. A task that has no segmentation gives no score.
     """
     settings = tasks.settings | {"fast_render": False}
-    played = _play(settings, tasks.seed, lambda obs: expert(obs["state"][None])[0])
-    score = _score(lambda frame: mask_of(frame[None] / np.float32(255))[0, 0], played)
+    played = _play(settings, tasks.seed, lambda obs: policy(obs[sees][None])[0])
+    stride = 1 + len(played) // frames if frames else 1
+    score = _score(lambda frame: mask_of(frame[None] / np.float32(255))[0, 0], played[::stride])
     return score, _caveats(score)
 
 

@@ -1,4 +1,4 @@
-"""How a script ends early: on a signal, on a mistake, or out of memory."""
+"""How a program ends early: on a signal, on a mistake, or out of memory."""
 
 import contextlib
 import re
@@ -9,21 +9,22 @@ from collections.abc import Callable, Iterator
 
 from envs.errors import UserError
 
-STOP = threading.Event()  # set by SIGTERM and Ctrl-C while training
+STOP = threading.Event()  # set by SIGTERM and Ctrl-C during work that has to be saved first
 STOPPED = 130  # the exit status after a signal
-OUT_OF_MEMORY = re.compile("out of memory|allocate memory|not enough memory|bad_alloc|ALLOC_FAILED")
+OUT_OF_MEMORY = re.compile("MemoryError|(out of|allocate|enough) memory|bad_alloc|ALLOC_FAILED")
 
 
 @contextlib.contextmanager
-def on_stop_signals(action: Callable[[], None]) -> Iterator[None]:
-    """Calls `action` on SIGTERM and Ctrl-C. Signals reach only the main thread, so in another it does nothing."""
-    numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, lambda *_: action()) for number in numbers}
-    try:
+def on_signal(action: Callable[[], None]) -> Iterator[None]:
+    """Ctrl-C and SIGTERM call `action`. They reach only the main thread."""
+    with contextlib.ExitStack() as undo:
+        if threading.current_thread() is threading.main_thread():
+            for number in signal.SIGINT, signal.SIGTERM:
+                undo.callback(signal.signal, number, signal.signal(number, lambda *_: action()))
         yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+
+
+on_stop_signals = on_signal
 
 
 def _interrupt() -> None:
@@ -32,17 +33,16 @@ def _interrupt() -> None:
 
 @contextlib.contextmanager
 def exiting() -> Iterator[None]:
-    """Around a script's `main`: what the user can mend ends in one line, and a signal in status 130."""
+    """Around a `main`: what the user can mend ends in one line, and a signal in status 130."""
     try:
-        with on_stop_signals(_interrupt):
+        with on_signal(_interrupt):
             yield
     except (UserError, OSError) as error:
         sys.exit(f"error: {error}")
-    except (MemoryError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and not OUT_OF_MEMORY.search(str(error)):
+    except (KeyboardInterrupt, MemoryError, RuntimeError) as error:
+        if isinstance(error, KeyboardInterrupt) or STOP.is_set():  # Ctrl-C also fails a compiler
+            print("Stopped. Run the same command to continue.", file=sys.stderr)
+            sys.exit(STOPPED)
+        if not OUT_OF_MEMORY.search(repr(error)):
             raise
-        place = "The GPU" if re.search("CUDA|CUBLAS|CUDNN|HIP", str(error)) else "This machine"
-        sys.exit(f"error: {place} ran out of memory. Lower --batch-size, or else --buffer-size or the layers' width.")
-    except KeyboardInterrupt:
-        print("Stopped. Run the same command to continue.", file=sys.stderr)
-        sys.exit(STOPPED)
+        sys.exit("error: out of memory. Lower --batch-size, --buffer-size or the layers' width.")
