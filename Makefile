@@ -18,7 +18,7 @@ lint: install
 	$(BIN)/mypy
 
 gpu-check: install  ## tries every script on this machine's GPU, and projects the hours of a full run
-	$(BIN)/python benchmark/check.py $(ARGS)
+	$(BIN)/fovea check $(ARGS)
 
 copies: install  ## carries an edit of a repeated definition to the other scripts: make copies FROM=eagle.py
 	$(BIN)/python tests/copies.py $(FROM)

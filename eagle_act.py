@@ -126,11 +126,12 @@ from torch.export import Dim
 from torch.optim import Optimizer
 from torch.utils.tensorboard import SummaryWriter
 
-from envs import Overlays, files, gpu, limits, panels, pretrained
+from envs import Overlays, files, gpu, limits, panels
+from envs.data import pretrained
 from envs.demos import Demonstrations, open_demos, rig, scoring
 from envs.files import FORMAT
 from envs.folders import Folder
-from envs.overlays import overlay_source, warn_of_skipped
+from envs.data.overlays import overlay_source, warn_of_skipped
 from envs.stopping import STOP, exiting, on_stop_signals
 
 Tensors = dict[str, Tensor]

@@ -463,7 +463,8 @@ def parse_args(argv: list[str] | None = None) -> Args:
         if fnmatch.fnmatch(f"{preset} {task.name}", pattern):
             values |= row
     values |= {name: stored[name] for name in values if name in stored}
-    args = tyro.cli(Args, args=argv, default=Args(**values | {"tasks": tuple(values["tasks"])}))
+    values["tasks"] = tuple(values["tasks"])
+    args = tyro.cli(Args, args=argv, default=Args(**values))
     check_ranges(args)
     return replace(args, env=envs.find_task(args.env).name, preset=preset, device=device)
 

@@ -125,24 +125,13 @@ from torch.optim import Optimizer
 from torch.utils.tensorboard import SummaryWriter
 
 import envs
-from envs import (
-    Overlays,
-    cache,
-    episodes,
-    experts,
-    files,
-    gpu,
-    limits,
-    masks,
-    origins,
-    panels,
-    teachers,
-)
+from envs import Overlays, cache, episodes, files, gpu, limits, masks, origins, panels, teachers
+from envs.own import experts
 from envs.episodes import Episode
 from envs.files import FORMAT
 from envs.folders import Folder
 from envs.limits import check_learner
-from envs.overlays import overlay_source, warn_of_skipped
+from envs.data.overlays import overlay_source, warn_of_skipped
 from envs.scores import report
 from envs.stopping import STOP, exiting, on_stop_signals
 

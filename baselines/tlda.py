@@ -141,7 +141,7 @@ from envs.episodes import Episode
 from envs.files import FORMAT
 from envs.folders import Folder
 from envs.limits import check_learner
-from envs.overlays import overlay_source, warn_of_skipped
+from envs.data.overlays import overlay_source, warn_of_skipped
 from envs.scores import report
 from envs.stopping import STOP, exiting, on_stop_signals
 

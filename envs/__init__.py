@@ -1,18 +1,17 @@
 """Tasks, visual modes and image sources: all that fovea's scripts share. It imports no torch."""
 
 from envs import data
-from envs.checks import blaming
-from envs.distracting import Distractions
-from envs.dmcgb import RandomColors, VideoBackground
-from envs.errors import UserError
-from envs.external import check_that_a_child_finds
+from envs.data.overlays import Overlays, load_pictures
+from envs.dmcgb.distracting import Distractions
+from envs.dmcgb.looks import RandomColors, VideoBackground
+from envs.errors import UserError, blaming
 from envs.gl import renderer
 from envs.image_set import draw_frames
-from envs.labelling import Expert, find_segmenter, load_expert
 from envs.making import make_env, renderer_of
 from envs.masks import score_mask
 from envs.modes import data_fingerprint, data_label
-from envs.overlays import Overlays, load_pictures
+from envs.own.external import check_that_a_child_finds
+from envs.own.labelling import Expert, find_segmenter, load_expert
 from envs.series import score_table
 from envs.tasks import Task, find_task
 from envs.vector import Tasks, make_vec_env

@@ -10,8 +10,9 @@ import gymnasium as gym
 import numpy as np
 import tyro
 
-from envs import UserError, data_label, download, files, find_task, make_env, outputs
-from envs.external import VISUAL_MODES
+from envs import UserError, data_label, files, find_task, make_env, outputs
+from envs.data import download
+from envs.own.external import VISUAL_MODES
 from envs.tasks import MANIPULATION, MODES, suite_tasks
 
 

@@ -10,10 +10,11 @@ from typing import Any
 
 from filelock import FileLock
 
-from envs import external, files, flags, origins
+from envs import files, flags, origins
 from envs.errors import UserError
 from envs.folders import first_match
-from envs.labelling import find_program as find_program
+from envs.own import external
+from envs.own.labelling import find_program as find_program
 from envs.stopping import on_stop_signals
 
 

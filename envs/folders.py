@@ -16,10 +16,10 @@ from tqdm import tqdm
 
 from envs import files, limits, origins, tracking
 from envs.clock import Clock
+from envs.data.locations import printable
+from envs.data.overlays import Overlays, describe
 from envs.errors import UserError
 from envs.flags import Script, Settings, stored_config
-from envs.locations import printable
-from envs.overlays import Overlays, describe
 from envs.stopping import OUT_OF_MEMORY
 
 BASELINES = ("drqv2", "rad", "pad", "soda", "sgqn", "tlda", "vai", "pieg", "sam_expert", "plus_expert")

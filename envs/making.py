@@ -6,20 +6,21 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import wrappers
 
-from envs import checks, external, modes
+from envs import modes
 from envs.errors import UserError
 from envs.gl import renderer
+from envs.own import checks, external
 from envs.simulated import MujocoScene, camera_index
 from envs.tasks import Task, find_task
 
-gym.register("fovea/Suite-v0", "envs.dmc:SuiteEnv", disable_env_checker=True)
+gym.register("fovea/Suite-v0", "envs.dmcgb.suite:SuiteEnv", disable_env_checker=True)
 for _name, _entry_point in {
-    "rmdb_reach": "envs.rmdb:Reach",
-    "rmdb_push": "envs.rmdb:Push",
-    "rmdb_pegbox": "envs.rmdb:PegBox",
-    "rmdb_hammer": "envs.rmdb:Hammer",
-    "dogb_drawer": "envs.dogb_mujoco:MujocoDrawer",
-    "dogb_drawer_isaac": "envs.dogb_isaac:IsaacDrawer",
+    "rmdb_reach": "envs.rmdb.tasks:Reach",
+    "rmdb_push": "envs.rmdb.tasks:Push",
+    "rmdb_pegbox": "envs.rmdb.tasks:PegBox",
+    "rmdb_hammer": "envs.rmdb.tasks:Hammer",
+    "dogb_drawer": "envs.dogb.in_mujoco:MujocoDrawer",
+    "dogb_drawer_isaac": "envs.dogb.in_isaac:IsaacDrawer",
 }.items():
     gym.register(f"fovea/{_name}-v0", _entry_point, disable_env_checker=True)
 

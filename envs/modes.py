@@ -5,10 +5,12 @@ from typing import Any
 import gymnasium as gym
 from gymnasium import wrappers
 
-from envs import data, external, segmented
-from envs.distracting import Distractions
-from envs.dmc import SuiteEnv
-from envs.dmcgb import ClipPlayer, ColoredRobotVideo, RandomColors, VideoBackground
+from envs import segmented
+from envs.data import sets
+from envs.dmcgb.distracting import Distractions
+from envs.dmcgb.looks import ClipPlayer, ColoredRobotVideo, RandomColors, VideoBackground
+from envs.dmcgb.suite import SuiteEnv
+from envs.own import external
 from envs.segmented import SegmentedColors, SegmentedVideo
 from envs.tasks import Task
 
@@ -40,10 +42,10 @@ def apply(env: gym.Env, task: Task, mode: str, repeat: int, video_dir: str | Non
         recipes = ("color" if "color" in mode else None), video
         if all(BY_SEGMENTATION[recipe].isdisjoint({task.name, base.domain}) for recipe in recipes if recipe):
             if not video:
-                return RandomColors(env, data.color_table(mode))
+                return RandomColors(env, sets.color_table(mode))
             if mode == video:
-                return VideoBackground(env, data.video_clips(mode, video_dir), floor=hard)
-            clips, table = data.clips_and_colors(mode, video_dir)
+                return VideoBackground(env, sets.video_clips(mode, video_dir), floor=hard)
+            clips, table = sets.clips_and_colors(mode, video_dir)
             return ColoredRobotVideo(env, clips, hard, table)
         backdrop: segmented.Backdrop = base.backdrop
     elif mode in external.own_modes(task.name):
@@ -51,10 +53,10 @@ def apply(env: gym.Env, task: Task, mode: str, repeat: int, video_dir: str | Non
     else:
         backdrop = external.backdrop_of(env, task.name)
     if not video:
-        return SegmentedColors(env, data.color_table(mode), backdrop)
+        return SegmentedColors(env, sets.color_table(mode), backdrop)
     if mode == video:
-        return SegmentedVideo(env, data.video_clips(mode, video_dir), hard, backdrop)
-    clips, table = data.clips_and_colors(mode, video_dir)
+        return SegmentedVideo(env, sets.video_clips(mode, video_dir), hard, backdrop)
+    clips, table = sets.clips_and_colors(mode, video_dir)
     return SegmentedVideo(SegmentedColors(env, table, backdrop, robot_only=True), clips, hard, backdrop)
 
 

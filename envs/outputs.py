@@ -4,7 +4,8 @@ import os
 from fnmatch import fnmatch
 from pathlib import Path
 
-from envs import files, locations
+from envs import files
+from envs.data import locations
 from envs.errors import UserError
 from envs.flags import stored_config
 

@@ -9,8 +9,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from envs.data import Clips, ColorTable
-from envs.dmcgb import ClipPlayer
+from envs.data.sets import Clips, ColorTable
+from envs.dmcgb.looks import ClipPlayer
 
 # The suite's colours for the robot, the floor and the sky, about which the tables are drawn.
 USUAL_COLORS = {

@@ -7,9 +7,9 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from envs.checks import checked
 from envs.errors import UserError
 from envs.gl import renderer
+from envs.own.checks import checked
 
 __all__ = ["Canvas", "MujocoScene", "camera_index", "camera_names", "checked"]
 

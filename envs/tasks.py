@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import gymnasium as gym
 
-from envs import external
 from envs.errors import UserError, nearest
 from envs.gl import import_dm_control
+from envs.own import external
 
 INTENSITIES = ("0.025", "0.05", "0.1", "0.15", "0.2", "0.3", "0.4", "0.5")
 DMCGB_MODES = ("train", "color_easy", "color_hard", "video_easy", "video_hard")

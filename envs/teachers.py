@@ -4,10 +4,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from envs import cache, episodes, experts, files
+from envs import cache, episodes, files
 from envs.errors import UserError
-from envs.experts import Policy, Teacher
 from envs.flags import Script
+from envs.own import experts
+from envs.own.experts import Policy, Teacher
 
 
 def from_name(name: str, args: Any) -> tuple[Teacher, str]:

@@ -13,8 +13,9 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
-from envs import checks, gl
+from envs import gl
 from envs.errors import UserError
+from envs.own import checks
 
 # Ctrl-C and schedulers signal every process of a job, and a run needs its workers in order to save.
 START = """

@@ -3,7 +3,8 @@
 import numpy as np
 from numpy.linalg import norm
 
-from envs import dogb, panda
+from envs import panda
+from envs.dogb import task as dogb
 
 
 def towards(offset, top=1.0):

@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 from conftest import ROOT
 
-from envs import UserError, checks, experts, make_env
+from envs import UserError, make_env
+from envs.own import checks
+from envs.own import experts
 
 TEACHERS = """
 import gymnasium, numpy as np, torch

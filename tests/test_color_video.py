@@ -5,8 +5,9 @@ import pytest
 from conftest import flat, write_video
 
 import envs
-from envs import data as sources
-from envs import generated, make_env, seeds
+from envs.data import sets as sources
+from envs import make_env, seeds
+from envs.data import generated
 
 MAGENTA = (255, 0, 255)
 

@@ -9,8 +9,10 @@ import pytest
 import torch
 from conftest import flat, write_video
 
-from envs import Overlays, UserError, generated, overlays
-from envs.data import color_table, video_clips
+from envs import Overlays, UserError
+from envs.data import generated
+from envs.data import overlays
+from envs.data.sets import color_table, video_clips
 
 
 def save(path, image):

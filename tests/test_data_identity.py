@@ -10,8 +10,9 @@ import pytest
 import torch
 from conftest import flat, write_video
 
-from envs import Overlays, UserError, data_fingerprint, data_label, fingerprints, make_env
-from envs.data import color_table, current_source, video_clips
+from envs import Overlays, UserError, data_fingerprint, data_label, make_env
+from envs.data import fingerprints
+from envs.data.sets import color_table, current_source, video_clips
 
 
 def write_pictures(folder, shades):

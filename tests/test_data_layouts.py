@@ -8,9 +8,11 @@ import cv2
 import pytest
 from conftest import flat, write_video
 
-from envs import Overlays, UserError, download, videos
-from envs.data import current_source, video_clips
-from envs.distracting import sky_clips
+from envs import Overlays, UserError
+from envs.data import download
+from envs.data import videos
+from envs.data.sets import current_source, video_clips
+from envs.dmcgb.distracting import sky_clips
 
 CHECKOUT = "dmcontrol-generalization-benchmark"
 SETS = {

@@ -7,7 +7,7 @@ from conftest import flat
 
 import envs
 from envs import UserError, make_env
-from envs.distracting import DriftingCamera
+from envs.dmcgb.distracting import DriftingCamera
 
 
 def write_davis(data, clips):

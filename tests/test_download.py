@@ -8,7 +8,8 @@ import zipfile
 
 import pytest
 
-from envs import UserError, download
+from envs import UserError
+from envs.data import download
 
 HELLO = "ce013625030ba8dba906f756967f9e9ca394464a"  # git's hash of b"hello\n"
 

@@ -15,8 +15,8 @@ from gymnasium.utils.env_checker import check_env
 
 import envs
 from envs import UserError, make_env
-from envs.data import read_video
-from envs.dmcgb import chroma_key
+from envs.data.sets import read_video
+from envs.dmcgb.looks import chroma_key
 
 
 def rollout(env, steps=2, seed=3):

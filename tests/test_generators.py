@@ -10,7 +10,9 @@ from conftest import train
 from test_report import only, show, write  # noqa: F401
 
 import svea
-from envs import Overlays, UserError, generated, overlays
+from envs import Overlays, UserError
+from envs.data import generated
+from envs.data import overlays
 
 # ruff: noqa: F811
 RUN = ("--env", "cartpole_swingup", "--aug", "overlay", "--eval-modes", "train", "--eval-every", 0, "--run-dir", "run")

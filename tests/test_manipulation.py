@@ -18,8 +18,10 @@ import drqv2_expert
 import eagle
 import segnet_pretrain
 import svea
-from envs import UserError, dogb, dogb_scene, find_task, make_env
-from envs.rmdb_scene import LOOKS
+from envs import UserError, find_task, make_env
+from envs.dogb import task as dogb
+from envs.dogb import scene as dogb_scene
+from envs.rmdb.scene import LOOKS
 
 HAS_ISAAC = importlib.util.find_spec("isaacsim") is not None
 RMDB = ["rmdb_reach", "rmdb_push", "rmdb_pegbox", "rmdb_hammer"]

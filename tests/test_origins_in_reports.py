@@ -15,7 +15,8 @@ from fovea.sweep import command as sweep
 from test_report import log, only, show, write  # noqa: F401
 from test_sweep import TOY, events, line
 
-from envs import UserError, data, origins
+from envs import UserError, origins
+from envs.data import sets
 
 # ruff: noqa: F811
 
@@ -222,7 +223,7 @@ def test_a_sweep_scores_again_when_real_data_has_arrived_and_not_when_it_goes(fo
     fork.write_text(TOY.replace('"data": "simulator"', stored))
 
     def swept_on_the_present_data():
-        label, fingerprint = data.current_source("video_hard")
+        label, fingerprint = sets.current_source("video_hard")
         Path("source").write_text(json.dumps({"data": label, "data_sha1": fingerprint}))
         return swept("-- --eval-modes video_hard")
 
@@ -283,8 +284,9 @@ def test_pads_published_score_stands_beside_its_adapted_one(show):
 # What TOY needs to record its inputs as the real scripts do.
 INPUTS = """
 from types import SimpleNamespace
-from envs import experts, origins
-from envs.overlays import Overlays
+from envs import origins
+from envs.own import experts
+from envs.data.overlays import Overlays
 
 def open_data(args):
     return SimpleNamespace(fingerprint=pathlib.Path(args.data).read_text())

@@ -8,7 +8,8 @@ import sys
 import numpy as np
 import pytest
 
-from envs import Overlays, generated
+from envs import Overlays
+from envs.data import generated
 
 ANNOUNCE = """
 alive = open("alive", "w")

@@ -6,10 +6,10 @@
 import importlib.util
 from pathlib import Path
 
+from envs.data.locations import expand
 from envs.demos.frames import Demonstrations
 from envs.demos.source import Choice, Source, episode_number
 from envs.errors import UserError
-from envs.locations import expand
 
 __all__ = ["Demonstrations", "check_extra", "open_demos"]
 

@@ -17,9 +17,9 @@ from PIL import Image
 from tqdm import tqdm
 
 from envs import files
+from envs.data.fingerprints import fingerprint
 from envs.demos.source import MEND, Footage, Recording, Source, find_key, listed, short_name
 from envs.errors import UserError
-from envs.fingerprints import fingerprint
 
 CACHE = Path("runs", "demos")
 JPEG = (cv2.IMWRITE_JPEG_QUALITY, 95, cv2.IMWRITE_JPEG_SAMPLING_FACTOR, cv2.IMWRITE_JPEG_SAMPLING_FACTOR_444)

@@ -1,0 +1,1 @@
+"""DOGB, reconstructed from EAGLE's paper: a drawer to open, in MuJoCo or in Isaac Sim."""

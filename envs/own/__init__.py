@@ -1,0 +1,1 @@
+"""A user's own environment and expert, fitted to what the scripts expect."""

@@ -1,0 +1,251 @@
+"""Runs a sweep's jobs: on this machine, or on Slurm."""
+
+import contextlib
+import functools
+import getpass
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from envs import files
+from envs.data import sets
+from fovea.runs import FREE, LOG, SLURM_JOB, SWEEP_NOTE, Refusal, Score, known_by_content, read_run
+
+STOPPED = 130  # a script's exit status once it has saved on a signal
+WARNING_S = 120  # how long before its time limit a Slurm job is told to save
+MAX_REQUEUES = 100  # so that a job which makes no progress ends
+MAX_ARRAY = 1000  # within Slurm's default MaxArraySize
+POLL_S = 20  # between looks at the queue
+
+
+@dataclass
+class Job:
+    command: list[str]
+    folder: Path
+    settings: dict[str, Any]  # as the script parsed them
+    code: str | None = None  # the script's fingerprint
+
+    def differences(self) -> set[str]:
+        """The settings in which the run that the folder holds is not the one that the command would begin today."""
+        try:
+            config = read_run(self.folder).config
+        except ValueError:
+            return set()
+        given = {key: value for key, value in self.settings.items() if value is not None and not FREE.fullmatch(key)}
+        if config["format"] > 1:  # a device without bfloat16 trains in float32
+            given.pop("bf16", None)
+        given["video_dir"] = self.settings.get("video_dir")
+        return {key for key, value in given.items() if config.get(key, value) != value} - known_by_content(config)
+
+    def finished(self) -> bool:
+        """Whether the run is scored as the command asks. It may keep an earlier preset, but not go against a flag."""
+        try:
+            run = read_run(self.folder)
+        except ValueError:
+            return False
+        modes = self.settings.get("eval_modes") or run.modes
+        scored = all(any(self.will_do(score, mode) for score in run.all_scores(mode)) for mode in modes)
+        return run.finished and scored and not self.differences() & {*self.flags(), "video_dir"}
+
+    def flags(self) -> set[str]:
+        """The settings that the command names."""
+        return {word[2:].removeprefix("no-").replace("-", "_") for word in self.command if word.startswith("--")}
+
+    def will_do(self, score: Score, mode: str) -> bool:
+        """Whether a score has enough episodes, and no other real data has arrived since."""
+        if score.episodes < self.settings.get("eval_episodes", 0):
+            return False
+        if not (score.generated or score.data_sha1):  # the simulator's own, or data that was not fingerprinted
+            return True
+        return present_data(mode, self.settings.get("video_dir")) in (None, score.data_sha1)
+
+    def note_code(self) -> None:
+        """Copies of the first release's scripts do not record their own code."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        if self.code and not (self.folder / "config.json").exists():
+            files.write_json(self.folder / SWEEP_NOTE, {"format": files.FORMAT, "code": self.code})
+
+    def slurm_id(self) -> str | None:
+        file = self.folder / SLURM_JOB
+        return file.read_text().strip() if file.exists() else None
+
+
+@functools.cache
+def present_data(mode: str, video_dir: str | None) -> str | None:
+    """The fingerprint of the files that a mode would use now, or None if its data would be generated."""
+    return sets.current_source(mode, video_dir)[1]
+
+
+def start(command: list[str], log: Path, **options: Any) -> subprocess.Popen:
+    log.parent.mkdir(parents=True, exist_ok=True)
+    with log.open("a", encoding="utf-8") as file:
+        print(f"\n[{time.strftime('%F %T')}] {shlex.join(command)}", file=file, flush=True)
+        return subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=file, stderr=file, **options)
+
+
+def environment(threads: int) -> dict[str, str]:
+    """For torch and for Mesa's software renderer. What the user has set stands."""
+    return {"OMP_NUM_THREADS": str(threads), "LP_NUM_THREADS": str(threads), "PYTHONUNBUFFERED": "1", **os.environ}
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@contextlib.contextmanager
+def on_signals(action: Callable[[], None], *numbers: int) -> Iterator[None]:
+    before = {number: signal.signal(number, lambda *_: action()) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+# -------------------------------------------------- This machine --------------------------------------------------
+
+
+def visible_gpus(count: int) -> list[str]:
+    """The names by which a child can be given each GPU. `count` is how many torch sees."""
+    if (given := os.getenv("CUDA_VISIBLE_DEVICES")) is None:
+        return [str(index) for index in range(count)]
+    names = [name.strip() for name in given.split(",")] + [""]
+    return names[: next(index for index, name in enumerate(names) if name[:1] in ("", "-"))]  # CUDA stops at a -1
+
+
+def run_here(jobs: list[Job], workers: int, gpus: list[str]) -> tuple[list[Job], bool]:
+    """Runs `workers` jobs at a time, each on the least busy GPU. Returns those that failed, and if it was stopped."""
+    waiting, failed, signals = list(jobs), [], 0
+    running: dict[subprocess.Popen, tuple[Job, str]] = {}
+    shared = environment(max(1, cores() // workers))
+
+    def stop() -> None:
+        nonlocal signals
+        signals += 1
+
+    hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]  # as nohup left it
+    with on_signals(stop, signal.SIGINT, signal.SIGTERM, *hangup):
+        try:
+            while (waiting or running) and not signals:
+                if waiting and len(running) < workers:
+                    job, busy = waiting.pop(0), [gpu for _, gpu in running.values()]
+                    gpu = min(gpus, key=busy.count, default="")
+                    try:  # in its own session, Ctrl-C reaches it once, through us
+                        job.note_code()
+                        env = {**shared, "CUDA_VISIBLE_DEVICES": gpu}
+                        running[start(job.command, job.folder / LOG, env=env, start_new_session=True)] = job, gpu
+                        print(f"started   {job.folder}" + (f" on GPU {gpu}" if gpu else ""), flush=True)
+                    except OSError as error:
+                        failed.append(job)
+                        print(f"FAILED    {job.folder}: {error}", flush=True)
+                    continue
+                time.sleep(0.05)
+                for child in [child for child in running if child.poll() is not None]:
+                    job, _ = running.pop(child)
+                    if child.returncode == 0 and job.finished():
+                        print(f"finished  {job.folder}", flush=True)
+                    else:
+                        failed.append(job)
+                        why = f"exit status {child.returncode}" if child.returncode else "it left no full results"
+                        print(f"FAILED    {job.folder}: {why}", flush=True)
+        finally:  # also if the terminal has gone: no child outlives the sweep
+            for child in running:
+                child.terminate()
+            with contextlib.suppress(OSError):
+                if running:
+                    print("Stopping: the runs are saving. Ctrl-C again kills them.", flush=True)
+            while alive := [child for child in running if child.poll() is None]:
+                for child in alive if signals > 1 else ():
+                    os.killpg(child.pid, signal.SIGKILL)
+                time.sleep(0.05)
+    return failed, signals > 0
+
+
+# ------------------------------------------------------ Slurm ------------------------------------------------------
+
+
+def squeue(*options: str) -> list[str]:
+    done = subprocess.run(["squeue", "--noheader", "--array", *options], capture_output=True, text=True)
+    if done.returncode:
+        raise Refusal(f"squeue failed, so there is no telling which jobs are queued: {done.stderr.strip()}")
+    return done.stdout.split()
+
+
+def queued(jobs: list[Job]) -> list[Job]:
+    """The jobs that an earlier sweep submitted and that Slurm still has, pending or running."""
+    if not (shutil.which("squeue") and any(job.slurm_id() for job in jobs)):
+        return []
+    ids = squeue("--all", f"--user={getpass.getuser()}", "--format=%i")
+    return [job for job in jobs if job.slurm_id() in ids]
+
+
+def run_on_node(command: list[str], log: Path, job_id: str) -> None:
+    """A Slurm job's body. When pre-empted or near its time limit it lets the script save, then has itself requeued."""
+    told = []
+
+    def stop() -> None:
+        told.append(True)
+        child.terminate()
+
+    def shield() -> None:  # Slurm sends its warning to every process of the job, and it would kill the script
+        signal.signal(signal.SIGUSR2, signal.SIG_IGN)
+
+    child = start(command, log, env=environment(int(os.getenv("SLURM_CPUS_PER_TASK", cores()))), preexec_fn=shield)
+    with on_signals(stop, signal.SIGTERM, signal.SIGUSR2):
+        status = child.wait()
+        again = status and (told or status == STOPPED) and int(os.getenv("SLURM_RESTART_COUNT", 0)) < MAX_REQUEUES
+        state = ["squeue", "--noheader", "--array", f"--jobs={job_id}", "--format=%T"]
+        if again and subprocess.check_output(state).split() == [b"RUNNING"]:  # not cancelled, nor requeued already
+            subprocess.run(["scontrol", "requeue", job_id], check=True)
+    if status:
+        sys.exit(f"The script ended with status {status}. See {log}")
+
+
+def submit(jobs: list[Job], logs: Path, parameters: dict[str, Any]) -> None:
+    """Submits job arrays, and notes each job's id in its folder."""
+    try:
+        import cloudpickle
+        import submitit
+    except ImportError:
+        raise Refusal("--slurm needs submitit. Run `pip install submitit`.") from None
+    cloudpickle.register_pickle_by_value(sys.modules[__name__])  # a node may have no fovea installed
+
+    def body(command: list[str], log: Path) -> None:
+        run_on_node(command, log, submitit.JobEnvironment().job_id)
+
+    executor, interrupted = submitit.SlurmExecutor(logs), []
+    executor.update_parameters(job_name="fovea", signal_delay_s=WARNING_S, stderr_to_stdout=True, **parameters)
+    for part in (jobs[first : first + MAX_ARRAY] for first in range(0, len(jobs), MAX_ARRAY)):
+        for job in part:
+            job.note_code()
+        with on_signals(lambda: interrupted.append(True), signal.SIGINT):  # so that no job is left without its note
+            try:
+                commands = [job.command for job in part]
+                log_files = [job.folder.absolute() / LOG for job in part]
+                submitted = executor.map_array(body, commands, log_files)
+            except submitit.core.utils.FailedJobError as error:
+                raise Refusal(f"Slurm refused the jobs: {' '.join(str(error).split())}") from None
+            for job, handle in zip(part, submitted, strict=True):
+                again = " again (the last attempt is in its log.txt)" if job.slurm_id() else ""
+                files.write_bytes(job.folder / SLURM_JOB, f"{handle.job_id}\n".encode())
+                (job.folder / LOG).touch()
+                print(f"submitted {job.folder} as job {handle.job_id}{again}", flush=True)
+        if interrupted:
+            raise KeyboardInterrupt
+
+
+def wait_for(jobs: list[Job]) -> None:
+    while jobs:
+        time.sleep(POLL_S)
+        try:
+            jobs = queued(jobs)
+        except Refusal as error:  # a busy controller is no reason to give up
+            print(f"warning: {error}", file=sys.stderr)
