@@ -1,7 +1,7 @@
 """Tasks, visual modes and image sources: all that fovea's scripts share. It imports no torch."""
 
 from envs import data
-from envs.data.overlays import Overlays, load_pictures
+from envs.data.overlays import load_pictures
 from envs.dmcgb.distracting import Distractions
 from envs.dmcgb.looks import RandomColors, VideoBackground
 from envs.errors import UserError, blaming
@@ -19,7 +19,6 @@ from envs.vector import Tasks, make_vec_env
 __all__ = [
     "Distractions",
     "Expert",
-    "Overlays",
     "RandomColors",
     "Task",
     "Tasks",

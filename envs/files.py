@@ -16,8 +16,7 @@ from filelock import BaseFileLock, FileLock, Timeout
 from envs.errors import UserError
 from envs.stopping import OUT_OF_MEMORY
 
-FORMAT = 1  # of the files that `envs.folders` writes
-NEWEST = 2  # that can be read
+FORMAT = 2  # of every file that fovea writes; earlier ones can be read
 DRAFT = f".{'[0-9a-f]' * 16}.tmp"  # matches what follows a file's name in the name of its draft
 
 
@@ -65,8 +64,8 @@ def reading(path: Path) -> Iterator[None]:
 
 
 def check_format(path: Path, content: dict[str, Any]) -> dict[str, Any]:
-    if content["format"] > NEWEST:
-        raise UserError(f"{path} has format {content['format']} and this script reads {NEWEST}. Upgrade fovea.")
+    if content["format"] > FORMAT:
+        raise UserError(f"{path} has format {content['format']} and this script reads {FORMAT}. Upgrade fovea.")
     return content
 
 

@@ -10,7 +10,6 @@ from envs.seeds import EVALUATION_SEED
 from envs.vector import Tasks
 
 SIMULATOR_FRAMES = 250  # that are played; on RMDB, five episodes
-FEW_FRAMES = 20  # at most, since SAM takes seconds for each
 Function = Callable[[np.ndarray], np.ndarray]
 Labelled = tuple[np.ndarray, dict[str, np.ndarray]]  # a frame, and where in it each named region lies
 
@@ -28,18 +27,6 @@ def score_mask(
     stride = 1 + len(played) // frames if frames else 1
     score = _score(lambda frame: mask_of(frame[None] / np.float32(255))[0, 0], played[::stride])
     return score, _caveats(score)
-
-
-def caveats(mask_of: Function, policy: Function, args: Any) -> list[str]:
-    """The same caveat, from a few of the frames that a trained policy sees.
-
-    `mask_of` maps one frame, uint8 (3, H, W), to its mask, (H, W) or (1, H, W). `policy` maps one stack to its action.
-    """
-    names = "action_repeat", "frame_stack", "image_size", "camera"
-    settings = {"task": args.env} | {name: getattr(args, name) for name in names}
-    played = _play(settings, args.seed, lambda obs: policy(obs["pixels"]))
-    stride = 1 + len(played) // FEW_FRAMES
-    return _caveats(_score(lambda frame: mask_of(frame).squeeze(), played[::stride]))
 
 
 def _play(settings: dict[str, Any], seed: int, act: Callable[[dict[str, np.ndarray]], np.ndarray]) -> list[Labelled]:

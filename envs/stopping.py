@@ -24,9 +24,6 @@ def on_signal(action: Callable[[], None]) -> Iterator[None]:
         yield
 
 
-on_stop_signals = on_signal
-
-
 def _interrupt() -> None:
     raise KeyboardInterrupt
 

@@ -12,7 +12,7 @@ VERBS = {
     "sweep": ("fovea.sweep.command", "Run scripts × tasks × seeds × flag values, here or on Slurm"),
     "report": ("fovea.report.command", "Turn runs into tables and learning curves"),
     "archive": ("fovea.archive", "Copy what a report needs of a run, with a small copy of its curves"),
-    "migrate": ("fovea.migrate", "Bring half-done runs of an earlier format to the present one"),
+    "migrate": ("fovea.migrate.command", "Bring half-done runs of an earlier format to the present one"),
     "check": ("fovea.check.command", "Say what this machine renders with and which data it has, and try its GPU"),
     "speed": ("fovea.speed.command", "Time updates, environment steps and evaluation"),
 }

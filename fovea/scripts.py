@@ -3,16 +3,13 @@
 from pathlib import Path
 
 import envs
-from envs.folders import BASELINES
 
 ROOT = Path(envs.__file__).resolve().parent.parent
-NAMES = ("drqv2_expert", "segnet_pretrain", "eagle", "eagle_redraw", "svea", "dda", "d3a")
-SCRIPTS = {name: ROOT / f"{name}.py" for name in (*NAMES, "eagle_act")}
+NAMES = ("drqv2_expert", "segnet_pretrain", "eagle", "eagle_redraw", "svea", "dda", "d3a", "eagle_act")
+BASELINES = ("drqv2", "rad", "pad", "soda", "sgqn", "tlda", "vai", "pieg", "sam_expert", "plus_expert")
+SCRIPTS = {name: ROOT / f"{name}.py" for name in NAMES}
 SCRIPTS |= {name: ROOT / "baselines" / f"{name}.py" for name in BASELINES}
-VECTORIZED = ("drqv2_expert", "eagle", "eagle_redraw")  # on the fast loop; the others step one environment
-# What builds each baseline's agent from a frame's side, the number of actions and the settings.
-AGENTS = {name: name.upper() for name in BASELINES}
-AGENTS |= {"drqv2": "PixelDrQv2", "tlda": "SAC", "sam_expert": "SamExpert", "plus_expert": "make_agent"}
+OFFLINE = ("segnet_pretrain", "eagle_act")  # they learn from a set, and a step of theirs is an update
 
 
 def module_name(script: str) -> str:

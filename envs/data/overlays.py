@@ -1,15 +1,13 @@
 """Pictures for the overlay augmentation: Places365, a user's folder, or generated ones."""
 
-import functools
 import math
 import os
 import re
 import subprocess
 import sys
 from collections.abc import Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import cv2
 import numpy as np
@@ -22,17 +20,18 @@ from envs.errors import UserError
 
 PICTURE_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff"}
 POOL = 512  # pictures that are made together
+GENERATED = {"overlay": "generated, version 2", "overlay_sha1": "generator 2"}  # other pictures need another number
 DAVIS_FRAMES = re.compile(r"JPEGImages.(480p|1080p|Full-Resolution)")  # in any copy of DAVIS
 
 
 class Pictures:
     """The pictures in `folder`, else Places365 if it has been downloaded, else generated ones."""
 
-    def __init__(self, folder: str | None, size: int, seed: int, generator: int = generated.NEWEST) -> None:
+    def __init__(self, folder: str | None, size: int, seed: int) -> None:
         self.size = size
         self.seed = seed
         self.files: list[str] = []
-        self.label = "generated"
+        self.label = GENERATED["overlay"]
         self.skipped: set[str] = set()  # files that were drawn and could not be decoded
         if folder is not None:
             self.files = list_files(folder, PICTURE_SUFFIXES, "Give --overlay-dir a folder of pictures.")
@@ -43,17 +42,15 @@ class Pictures:
             self.label = f"Places365 ({len(self.files)} pictures)"
         self._davis = os.path.realpath(data_root() / "DAVIS") + os.sep
         self._refuse_test_data({os.path.dirname(file) for file in self.files})
-        self.fingerprint = fingerprint(self.files) if self.files else None
-        self.generator = None if self.files else generator
+        self.fingerprint = fingerprint(self.files) if self.files else GENERATED["overlay_sha1"]
 
     def _make_pool(self, index: int, count: int, elsewhere: bool) -> np.ndarray:
         """Generating pictures holds the interpreter lock, so threads have it done `elsewhere`, in a process."""
         if self.files:
             pictures = self._draw_from_files(np.random.default_rng([self.seed, index]), count)
             return np.ascontiguousarray(np.stack(pictures).transpose(0, 3, 1, 2))
-        assert self.generator
         generate = _generate_in_process if elsewhere else generated.pool
-        return generate(self.seed, index, count, self.size, self.generator)
+        return generate(self.seed, index, count, self.size)
 
     def _refuse_test_data(self, paths: Iterable[str]) -> None:
         for path in paths:
@@ -87,58 +84,21 @@ def load_pictures(folder: str | None, count: int, size: int, seed: int) -> tuple
 
     with ThreadPoolExecutor(machine.cores()) as threads:
         list(threads.map(fill, range(math.ceil(count / POOL))))
-    label = printable(describe(source.label, source.generator))
-    print(f"overlay pictures: {label}")
-    warn_of_skipped(source)
-    return pictures, {"overlay": label, "overlay_sha1": source.fingerprint or f"generator {source.generator}"}
+    print(f"overlay pictures: {printable(source.label)}")
+    if source.skipped:
+        print(f"Skipped {len(source.skipped)} unreadable overlay pictures, {printable(min(source.skipped))} for one.")
+    return pictures, {"overlay": printable(source.label), "overlay_sha1": source.fingerprint}
 
 
-class Overlays(Pictures):
-    """An endless series of pools of pictures. Pool k depends only on the source, the seed and k.
-
-    Asking for one pool starts the next in the background, so training does not wait on decoding, and a resumed run
-    sees the pictures that an unbroken one would. With `workers`, that many pools are prepared at once, and generated
-    ones in other processes. `generator` chooses among `generated.GENERATORS`.
-    """
-
-    def __init__(
-        self, folder: str | None, size: int, seed: int, pool_size: int = POOL, workers: int = 0, generator: int = 1
-    ) -> None:
-        super().__init__(folder, size, seed, generator)
-        self.pool_size = pool_size
-        self.workers = workers
-        self._ahead = max(1, workers)
-        self._threads = ThreadPoolExecutor(self._ahead)
-        self._pools: dict[int, Future[np.ndarray]] = {}
-        self.pool(0)  # a folder with nothing readable is refused now
-
-    def use_generator(self, generator: int) -> None:
-        """From now on the pictures are those of another of `generated.GENERATORS`."""
-        if generator not in generated.GENERATORS:
-            raise UserError(f"This fovea has no picture generator {generator}. Upgrade it.")
-        if generator != self.generator:
-            self.generator = generator
-            self._pools = {}
-
-    def pool(self, index: int) -> np.ndarray:
-        """uint8 RGB (pool_size, 3, size, size)."""
-        wanted = range(index, index + 1 + self._ahead)
-        for stale in self._pools.keys() - wanted:  # a resumed run jumps ahead
-            self._pools[stale].cancel()
-        make = functools.partial(self._make_pool, count=self.pool_size, elsewhere=self.workers > 0)
-        self._pools = {k: self._pools.get(k) or self._threads.submit(make, k) for k in wanted}
-        return self._pools[index].result()
-
-
-def _generate_in_process(seed: int, index: int, count: int, size: int, generator: int) -> np.ndarray:
+def _generate_in_process(seed: int, index: int, count: int, size: int) -> np.ndarray:
     """`generated.pool` in a process that ends with its one pool, so that a killed run leaves nothing running.
 
     Unlike multiprocessing, this neither forks a GL context nor imports the caller's script again.
     """
-    command = [sys.executable, "-P", generated.__file__, *map(str, (seed, index, count, size, generator))]
+    command = [sys.executable, "-P", generated.__file__, *map(str, (seed, index, count, size))]
     done = subprocess.run(command, capture_output=True, env=os.environ | {"OPENBLAS_NUM_THREADS": "1"})
     if done.returncode < 0:  # Ctrl-C and schedulers signal every process, and the run has yet to save its checkpoint
-        return generated.pool(seed, index, count, size, generator)
+        return generated.pool(seed, index, count, size)
     if done.returncode > 0:
         raise RuntimeError(f"An overlay worker failed:\n{done.stderr.decode(errors='replace')}")
     return np.frombuffer(done.stdout, np.uint8).reshape(count, 3, size, size).copy()
@@ -158,22 +118,6 @@ def read_picture(path: str, longest: int | None = None) -> np.ndarray | None:
         shape = [max(1, round(side * scale)) for side in image.shape[1::-1]]
         image = cv2.resize(image, shape, interpolation=cv2.INTER_AREA)
     return cv2.cvtColor(image, cv2.COLOR_BGR2RGB)
-
-
-def describe(label: str, generator: int | None) -> str:
-    """A source of pictures, as a report names it. A run that recorded no generator had the first."""
-    return f"generated, version {generator}" if generator and generator > 1 else label
-
-
-def overlay_source(args: Any, size: int) -> Overlays:
-    workers = 0 if args.device == "cpu" else 4  # a GPU uses pictures faster than one core makes them
-    return Overlays(args.overlay_dir, size, args.seed, min(512, args.total_steps), workers, generated.NEWEST)
-
-
-def warn_of_skipped(overlays: Pictures | None) -> None:
-    if overlays and overlays.skipped:
-        example = printable(min(overlays.skipped))
-        print(f"Skipped {len(overlays.skipped)} unreadable overlay pictures, {example} for one.")
 
 
 def _random_crop(image: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray:

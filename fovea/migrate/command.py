@@ -1,4 +1,4 @@
-"""`fovea migrate`: brings half-done runs of eagle.py and drqv2_expert.py from format 1 to format 2.
+"""Rewrites a run's files in place.
 
 The replay's new files are written beside the old, then the checkpoint, and last config.json. So a migration that was
 killed is finished by the next one.
@@ -6,7 +6,6 @@ killed is finished by the next one.
 
 import contextlib
 import os
-import re
 import shlex
 import sys
 from dataclasses import dataclass
@@ -18,12 +17,13 @@ import tyro
 from torch import Tensor
 
 import envs
-from envs import UserError, files, flags, origins, seeds
-from envs.data import generated, locations
-from envs.data.overlays import describe
-from envs.folders import UNKNOWN
+from envs import UserError, files, origins, seeds
+from envs.data import locations
+from envs.data.overlays import GENERATED
 from fovea import formats
-from fovea.formats import Config
+from fovea.formats import UNKNOWN, Config
+from fovea.migrate.conversions import CONVERSIONS
+from fovea.scripts import OFFLINE, module_name
 
 PIECE = 10_000  # rows to a file, at most, so that a large replay is never in memory whole
 Tensors = dict[str, Tensor]
@@ -43,26 +43,26 @@ def read(path: Path, mmap: bool = False) -> dict[str, Any]:
 
 def write(path: Path, content: dict[str, Any]) -> None:
     with files.replacing(path) as file:
-        torch.save({"format": files.NEWEST, **content}, file)
+        torch.save({"format": files.FORMAT, **content}, file)
 
 
 def new_config(folder: Path, config: Config) -> Config:
-    config = dict(config)
+    config = {name: value for name, value in config.items() if value is not None or not name.endswith("_sha1")}
     origin = config.pop("origin", {})
-    config |= {"format": files.NEWEST, "code": origin.get("code", [UNKNOWN]), "id": os.urandom(8).hex()}
-    if config["algo"] == "drqv2_expert":
-        return config
-    if "camera" not in config and envs.find_task(config["env"]).camera:
+    config |= {"format": files.FORMAT, "code": origin.get("code", [UNKNOWN]), "id": os.urandom(8).hex()}
+    if (folder / "wandb.json").exists():
+        config["id"] = files.read_json(folder / "wandb.json")["id"]
+    if "frame_stack" in config and "camera" not in config and envs.find_task(config["env"]).camera:
         config["camera"] = "0"  # the view of every run before there was a choice
-    if not config.get("expert_sha1"):
-        config["expert_sha1"] = origins.file_hash(folder / "drqv2_expert.pt2")
+    for name, copy in ("expert_sha1", "drqv2_expert.pt2"), ("segmenter_sha1", "segnet_pretrain.pt2"):
+        if name not in config and (folder / copy).exists():
+            config[name] = origins.file_hash(folder / copy)
     if config.get("overlay") == "generated":
-        generator = origin.get("generator", 1)
-        if generator == generated.NEWEST:  # version 1 is no longer drawn, so any pictures may follow it
-            config |= {"overlay": describe("generated", generator), "overlay_sha1": f"generator {generator}"}
+        if origin.get("generator") == 2:  # version 1 is no longer drawn, so any pictures may follow it
+            config |= GENERATED
     elif origin.get("overlay") not in (None, UNKNOWN):
         config["overlay_sha1"] = origin["overlay"]
-    return {name: value for name, value in config.items() if value is not None or name != "expert_sha1"}
+    return config
 
 
 def old_rows(folder: Path, count: int, first: int, end: int) -> Tensors:
@@ -95,54 +95,31 @@ def write_replay(folder: Path, config: Config, state: dict[str, Any]) -> list[tu
     return pieces
 
 
-def new_names(networks: Tensors, algo: str) -> Tensors:
-    renamed = {}
-    for name, weight in networks.items():
-        if algo == "eagle":
-            name = re.sub(r"student\.early\.(\d)", r"student.encoder.\1", name)
-            name = re.sub(r"student\.late\.(\d)", lambda match: f"student.encoder.{int(match[1]) + 4}", name)
-        renamed[name.replace("mask_model.colors", "colors")] = weight
-    return renamed
+def new_checkpoint(config: Config, old: dict[str, Any], pieces: list[tuple[int, int]]) -> dict[str, Any]:
+    new = {name: part for name, part in old.items() if isinstance(part, dict) and "param_groups" in part}
+    new |= {"networks": old["networks"], "rng": old["rng"]["cpu"]}
+    new["progress"] = {name: old[name] for name in ("step", "updates", "seconds")}
+    if config["algo"] not in OFFLINE:
+        episode = old["episode"]
+        number = episode["number"] - 1  # they were counted from 1, and a student had the even ones
+        turns = {"student": torch.tensor([number % 2 == 1]), "lead": torch.tensor([0])}
+        if episode["actions"] is None:
+            snapshot = {"number": number + 1, "seed": seeds.episode_seed(config["seed"], number + 1), "actions": []}
+        else:
+            snapshot = episode | {"number": number}
+        new |= {"tensors": turns if "expert" in config else {}, "episodes": [snapshot]}
+        new["progress"]["pieces"] = pieces
+    CONVERSIONS[config["algo"]](config, old, new)
 
-
-def channels_last(trunk: Tensor) -> Tensor:
-    """The weights of the layer that follows the student's 32 channels, which are now flattened in another order."""
-    return trunk.unflatten(1, (32, -1)).transpose(1, 2).flatten(1).contiguous()
-
-
-def new_checkpoint(config: Config, state: dict[str, Any], pieces: list[tuple[int, int]]) -> dict[str, Any]:
-    algo = config["algo"]
-    networks = new_names(state["networks"], algo)
-    optimizers = {
-        name: state[name] for name in (("critic", "actor") if algo == "drqv2_expert" else ("student", "mask"))
-    }
-    if algo == "eagle":
-        networks["student.head.0.weight"] = channels_last(networks["student.head.0.weight"])
-        trunk = optimizers["student"]["state"].get(8, {})  # after four convolutions' weights and biases
-        trunk |= {name: channels_last(moment) for name, moment in trunk.items() if name != "step"}
-    for optimizer in optimizers.values():
-        optimizer["param_groups"][0] |= {"fused": True, "capturable": True}
+    for optimizer in (part for part in new.values() if isinstance(part, dict) and "param_groups" in part):
+        for group in optimizer["param_groups"]:
+            group |= {"fused": True, "capturable": True}
         # Fused Adam reads a weight and its moments in the order of their memory, and every convolution's is this.
         for moments in optimizer["state"].values():
             for name, moment in moments.items():
                 if isinstance(moment, Tensor) and moment.ndim == 4:
                     moments[name] = moment.clone(memory_format=torch.channels_last)
-
-    episode = state["episode"]
-    number = episode["number"] - 1  # they were counted from 1, and the student had the even ones
-    turns = {"student": torch.tensor([number % 2 == 1]), "lead": torch.tensor([0])}
-    if episode["actions"] is None:
-        snapshot = {"number": number + 1, "seed": seeds.episode_seed(config["seed"], number + 1), "actions": []}
-    else:
-        snapshot = episode | {"number": number}
-    return {
-        "networks": networks,
-        **optimizers,
-        "progress": {name: state[name] for name in ("step", "updates", "seconds")} | {"pieces": pieces},
-        "tensors": {} if algo == "drqv2_expert" else turns,
-        "episodes": [snapshot],
-        "rng": state["rng"]["cpu"],
-    }
+    return new
 
 
 def delete_old_replay(folder: Path) -> None:
@@ -155,27 +132,26 @@ def delete_old_replay(folder: Path) -> None:
 
 def migrate(folder: Path) -> str:
     """Returns what to do next with the run."""
-    if not (config := flags.stored_config(folder)):
+    if not (config := formats.stored_config(folder)):
         raise UserError(f"{folder} holds no run. Give a folder with a config.json that fovea wrote.")
-    if (folder / "policy.pt2").exists():
-        return f"{folder} is finished, and `fovea evaluate`, `show`, `export` and `report` open it as it is."
+    if (folder / "policy.pt2").exists() or (folder / "segmenter.pt2").exists():
+        return f"{folder} is finished, and opens as it is."
     with contextlib.ExitStack() as stack:
-        if formats.is_outdated(config):
+        if config["format"] == 1:
             config = formats.translated(config)
-            if retired := formats.retired_flags(config):
-                settings = ", ".join(f"{name}={config[name]}" for name in retired)
-                cause = f"{folder} is left as it is, since {config['algo']}.py cannot train with {settings}"
-                raise UserError(f"{cause}. Commit {formats.LAST_RELEASE} of fovea can finish it.")
+            cause = ", ".join(f"{name}={config[name]}" for name in formats.retired_flags(config))
+            if cause or config["algo"] not in CONVERSIONS:
+                cause = f"{config['algo']}.py cannot train with {cause}" if cause else "its script is not fovea's"
+                fix = f"Commit {formats.LAST_RELEASE} of fovea can finish it"
+                raise UserError(f"{folder} is left as it is, since {cause}. {fix}.")
             stack.callback(files.lock(folder).release)
             config = new_config(folder, config)
-            checkpoint = folder / "checkpoint.pt"
-            if checkpoint.exists() and (state := read(checkpoint))["format"] == 1:
-                write(checkpoint, new_checkpoint(config, state, write_replay(folder, config, state)))
+            for file in folder / "image_set.pt", folder / "checkpoint.pt":
+                if file.exists() and (old := read(file)).pop("format") == 1:
+                    write(file, new_checkpoint(config, old, write_replay(folder, config, old)) if "rng" in old else old)
             files.write_json(folder / "config.json", config)
-        if config["format"] == 1:
-            return f"{folder} is in the format that {config['algo']}.py reads."
         delete_old_replay(folder)
-    return f"{folder} goes on with: python {config['algo']}.py --run-dir {shlex.quote(str(folder))}"
+    return f"{folder} goes on with: python -m {module_name(config['algo'])} --run-dir {shlex.quote(str(folder))}"
 
 
 def main(args: Args) -> int:

@@ -1,0 +1,1 @@
+"""`fovea migrate`: brings half-done runs of format 1 to the present format."""

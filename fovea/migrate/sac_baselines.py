@@ -1,0 +1,5 @@
+"""Conversions."""
+
+from fovea.migrate.parts import Conversion
+
+CONVERSIONS: dict[str, Conversion] = {}
