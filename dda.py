@@ -248,15 +248,11 @@ def main(args: Args) -> None:
                 if number % 2 == 0:
                     losses |= update_actor(batch)
                 run.log_losses(losses)
+                log_views(run, batch["obs"], batch["mask"], batch["strong"])
             obs, _, terminated, truncated, info = env.step(action)
 
             for index in np.flatnonzero(terminated | truncated):
                 run.log_score("episodic_return", info["score"][index])
-            if panel_due(run):
-                with torch.random.fork_rng([]):  # or looking would change the training
-                    batch = sample_batch(replay, step, args)
-                    strong = strong_view(batch, pictures, args)
-                    draw_panel(run, (batch["obs"], batch["mask"], strong))
             for mode in args.eval_modes if run.due(args.eval_every) else ():
                 run.log_score(f"eval_{mode}", evaluate(policy, env, mode, episodes=2))
 
@@ -644,14 +640,11 @@ def run_script(script: str, args: Args, *names: str) -> Path:
     return next(Path(re.findall(r"from step \d+, in (.+)", said)[0]).glob("*.pt2"))
 
 
-def panel_due(run: "Run") -> bool:
-    due = run.due(run.args.checkpoint_every) or run.due(run.args.total_steps)
-    return bool(due and run.progress["updates"])
-
-
-def draw_panel(run: "Run", views: tuple[Tensor, ...]) -> None:
-    rows = [view[:8].flatten(1, 2).cpu().numpy() for view in views]
-    run.writer.add_image("panel", panels.write(run.dir / "panel.png", rows), run.progress["step"])
+def log_views(run: "Run", *views: Tensor) -> None:
+    """Some twenty times in a run, each view of the batch becomes a row of panel.png."""
+    if run.progress["updates"] % (1 + run.args.total_steps // run.args.update_every // 20) == 0:
+        panel = panels.write(run.dir / "panel.png", [view[:8, -1].cpu().numpy() for view in views])
+        run.writer.add_image("panel", panel, run.progress["step"])
 
 
 def adam(network: nn.Module, lr: float, beta1: float = 0.9) -> torch.optim.Optimizer:
@@ -722,8 +715,7 @@ class Run(ExitStack):
         if args.run_dir:  # a folder that cannot be written is found before an expert is trained
             files.lock(Path(args.run_dir).expanduser(), wait=True).release()
 
-    def open(self) -> None:
-        args = self.args
+    def open(self, args: Args) -> None:
         self.identity = {name: self.config[name] for name in sorted(self.config.keys() - FREE)}
         digest = hashlib.sha1(f"{self.identity}{CODE}".encode()).hexdigest()[:8]
         name = re.sub("[:/]", "-", f"{args.env}_{args.preset}_seed{args.seed}_{digest}")
@@ -749,7 +741,7 @@ class Run(ExitStack):
     def begin(self, replay: Replay, tensors: Tensors, **parts: Any) -> dict[str, np.ndarray]:
         """Loads what it is given from the checkpoint, if there is one. Returns the observation."""
         args, self.replay, self.tensors, self.parts = self.args, replay, tensors, parts
-        self.open()
+        self.open(args)
         snapshot = self.load() if self.checkpoint.exists() else None
         if (self.dir / "results.json").exists():
             old = read(self.dir / "results.json")
@@ -772,13 +764,13 @@ class Run(ExitStack):
         args, progress, total = self.args, self.progress, self.args.total_steps
         started = time.monotonic() - progress["seconds"]
         interval = 1 if sys.stderr.isatty() else 30  # a log file gets fewer lines
-        self.bar = tqdm(total=total, initial=progress["step"], unit="step", mininterval=interval)
-        with self.bar, on_signal(STOP.set):
+        bar = tqdm(total=total, initial=progress["step"], unit="step", mininterval=interval)
+        with bar, on_signal(STOP.set):
             while progress["step"] < total and not STOP.is_set():
                 progress["step"] += args.num_envs
                 yield progress["step"]
                 progress["seconds"] = time.monotonic() - started
-                self.bar.update(args.num_envs)
+                bar.update(args.num_envs)
                 if self.due(args.checkpoint_every):
                     self.save()
             self.save()
@@ -885,7 +877,10 @@ def prepare(args: Args) -> Args:
     except RuntimeError as error:
         print(f"Training without torch.compile, which fails here: {str(error).splitlines()[0]}")
         args = replace(args, compile=False)
-    if getattr(args, "bf16", False) and not has_bf16(args.device):
+    has_bf16 = torch.cpu.get_capabilities().get("avx512_bf16", False)
+    if "cuda" in args.device:
+        has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    if getattr(args, "bf16", False) and not has_bf16:
         print(f"Training in float32, since this {args.device} has no bfloat16.")
         args = replace(args, bf16=False)  # type: ignore[call-arg, unused-ignore]
     torch.manual_seed(args.seed)
@@ -893,12 +888,6 @@ def prepare(args: Args) -> Args:
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.benchmark = True
     machine.keep_freed_memory()
     return args
-
-
-def has_bf16(device: str) -> bool:
-    if device == "cpu":
-        return torch.cpu.get_capabilities().get("avx512_bf16", False)
-    return torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 def parse_args(argv: list[str] | None = None) -> Args:

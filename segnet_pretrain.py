@@ -334,8 +334,7 @@ class Run(ExitStack):
         self.config = json.loads(json.dumps({"algo": NAME, **asdict(args)}))
         self.progress: dict[str, Any] = {"step": 0, "seconds": 0.0}
 
-    def open(self) -> None:
-        args = self.args
+    def open(self, args: Args) -> None:
         self.identity = {name: self.config[name] for name in sorted(self.config.keys() - FREE)}
         digest = hashlib.sha1(f"{self.identity}{CODE}".encode()).hexdigest()[:8]
         name = re.sub("[:/]", "-", f"{args.env}_{args.preset}_seed{args.seed}_{digest}")
@@ -357,7 +356,7 @@ class Run(ExitStack):
     def begin(self, **parts: Any) -> None:
         """Loads what it is given from the checkpoint, if there is one."""
         args, self.parts = self.args, parts
-        self.open()
+        self.open(args)
         if self.checkpoint.exists():
             state = read(self.checkpoint)
             with blaming(f"{self.dir} does not fit {NAME}.py", "Undo the edit, or start anew."):

@@ -1,25 +1,23 @@
 """Carries one script's shared definitions to the others: `make copies FROM=eagle.py`.
 
 A definition is shared if another script has a top-level one of the same name. A definition that is new to a script, and
-any import that it needs, are added by hand. The scripts on the fast loop share only among themselves.
+any import that it needs, are added by hand.
 """
 
 import ast
 import sys
 from pathlib import Path
 
-from fovea.scripts import SCRIPTS, VECTORIZED
+from fovea.scripts import OFFLINE, SCRIPTS
 
 from envs import files
 
 ROOT = Path(__file__).parent.parent
-MAY_DIFFER = {
-    *("Args", "PRESETS", "SCRIPT", "ABOVE_ZERO", "MAY_BE_ZERO", "AT_MOST_ONE"),
-    *("main", "check_additions", "start_run", "PaperSAC.__init__", "PaperSAC.learn"),
-    *("RANGES", "make_envs", "sample_batch"),
-}
-BY_METHOD = {"PaperSAC", "Run"}  # a script may leave out a method, or add one
-BASELINES_OWN = {"convolutions"}  # the same in every baseline, without the encoders that only svea.py's flags offer
+MAY_DIFFER = {"Args", "PRESETS", "FREE", "RANGES", "main", "make_envs", "sample_batch", "strong_view"}
+MAY_DIFFER |= {"SAC.__init__", "SAC.critic_losses"}
+BY_METHOD = {"SAC", "Run"}  # a script may leave out a method, or add one
+# These concern environments, which the scripts that learn from a set do not step.
+OFFLINE_OWN = ("Run.", "prepare", "parse_args", "check_ranges", "evaluate")
 
 
 def spans(nodes, prefix=""):
@@ -39,8 +37,8 @@ def spans(nodes, prefix=""):
 
 def places(path, lines):
     for name, span in spans(ast.parse("".join(lines)).body):
-        name = f"{name}, on the fast loop" if path.stem in VECTORIZED else name
-        yield f"baselines' {name}" if path.parent.name == "baselines" and name in BASELINES_OWN else name, span
+        if not (path.stem in OFFLINE and name.startswith(OFFLINE_OWN)):
+            yield name, span
 
 
 def definitions(path):
