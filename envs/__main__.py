@@ -10,8 +10,8 @@ import gymnasium as gym
 import numpy as np
 import tyro
 
-from envs import UserError, data_label, files, find_task, make_env, outputs
-from envs.data import download
+from envs import UserError, data_label, files, find_task, make_env
+from envs.data import download, locations
 from envs.own.external import VISUAL_MODES
 from envs.tasks import MANIPULATION, MODES, suite_tasks
 
@@ -48,7 +48,9 @@ def preview(
         camera: a name or an index; by default the task's.
     """
     found = find_task(task)
-    out = outputs.prepare(out or Path(re.sub("[:/]", "-", f"{found.name}.png")))
+    out = files.writable(locations.expand(out or re.sub("[:/]", "-", f"{found.name}.png")))
+    if locations.is_run(out.parent):
+        raise UserError(f"{out.parent} belongs to a run. Choose another --out.")
     drawing: dict = {"video_dir": video_dir, "image_size": image_size, "camera": camera}
     columns = []
     for mode in [found.mode(mode) for mode in modes or found.all_modes()]:

@@ -45,6 +45,22 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
             draft.unlink()
 
 
+def writable(path: Path, *suffixes: str, flag: str = "--out") -> Path:
+    """Makes the folder of a file that a flag names, so that one which may not be written is refused before the work.
+
+    A link is followed, so that it stays a link when the file is replaced.
+    """
+    if suffixes and (path.is_dir() or path.suffix.lower() not in suffixes):
+        raise UserError(f"Cannot write {path}. Give {flag} the name of a file that ends in {' or '.join(suffixes)}.")
+    if path.exists() and not (path.is_file() and os.access(path, os.W_OK)):
+        raise UserError(f"{path} is read-only, or not a plain file. Choose another {flag}.")
+    path = Path(os.path.realpath(path)) if path.is_symlink() else path
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not os.access(path.parent, os.W_OK):
+        raise UserError(f"Cannot write in {path.parent}. Choose another {flag}.")
+    return path
+
+
 def write_bytes(path: Path, content: bytes) -> None:
     with replacing(path) as file:
         file.write(content)
@@ -98,7 +114,7 @@ def lock(folder: Path, wait: bool = False) -> BaseFileLock:
             print(f"Waiting for another process, which is using {folder}.", file=sys.stderr)
             held.acquire()
         # Only the lock's holder writes networks and replays, so these drafts are those of a killed process.
-        for name in "*.pt", "*.pt2", "replay/*":
+        for name in "*.pt", "*.pt2":
             for draft in folder.glob(name + DRAFT):
                 draft.unlink()
         return held

@@ -26,6 +26,12 @@ def summary(outcomes: Iterable[Outcome]) -> dict[str, list]:
     return {"returns": [outcome.total for outcome in played], "successes": successes}
 
 
+def data_of(env: gym.Env, episodes: int) -> dict[str, Any]:
+    """The label of what so many episodes show, and the fingerprint of its files, if it has any."""
+    label, fingerprint = modes.data_label(env, episodes), modes.data_fingerprint(env)
+    return {"data": label, "data_sha1": fingerprint} if fingerprint else {"data": label}
+
+
 def score_table(scores: dict[str, dict[str, Any]], caveats: Iterable[str] = ()) -> str:
     """A row for each mode's score."""
     lines = [f"\n{'mode':<18}{'return':>8}{'sd':>7}{'success':>9}{'episodes':>10}  data"]
@@ -93,9 +99,7 @@ class Copy:
         return self.obs, float(reward), terminated, truncated, outcome
 
     def data(self, episodes: int) -> dict[str, str]:
-        """The label of what so many episodes show, and the fingerprint of its files, if it has any."""
-        label, fingerprint = modes.data_label(self.env, episodes), modes.data_fingerprint(self.env)
-        return {"data": label, "data_sha1": fingerprint} if fingerprint else {"data": label}
+        return data_of(self.env, episodes)
 
     def close(self) -> None:
         self.env.close()

@@ -7,10 +7,11 @@ from pathlib import Path
 import numpy as np
 import tyro
 
-from envs import UserError, files, flags
+from envs import UserError, files
 from envs.data import locations
 from fovea import logs
-from fovea.runs import SWEEP_NOTE
+from fovea.formats import stored_config
+from fovea.runs import FREE, SWEEP_NOTE
 
 COPIED = ("config.json", "results.json", "timing.json", SWEEP_NOTE)
 
@@ -24,14 +25,14 @@ class Args:
 
 
 def identity(folder: Path) -> dict[str, object]:
-    config = flags.stored_config(folder)
-    return {key: value for key, value in config.items() if value is not None and not flags.FREE.fullmatch(key)}
+    config = stored_config(folder)
+    return {key: value for key, value in config.items() if value is not None and not FREE.fullmatch(key)}
 
 
 def main(args: Args) -> None:
     run = locations.expand(args.run)
     to = locations.expand(args.to)
-    if not (flags.stored_config(run) and (run / "results.json").exists()):
+    if not (stored_config(run) and (run / "results.json").exists()):
         raise UserError(f"{run} holds no run with results. Give a finished run's folder.")
     found = {file.name for file in to.iterdir()} if to.exists() else set()
     if found and (to.samefile(run) or found - {*COPIED, logs.SMALL_COPY} or identity(to) != identity(run)):

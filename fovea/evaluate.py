@@ -8,8 +8,8 @@ from typing import Any
 import tyro
 
 import envs
-from envs import UserError, files, origins, outputs, scores
-from fovea import workers
+from envs import UserError, files, origins
+from fovea import outputs, workers
 from fovea.policy import Policy, find
 
 LONE_EPISODES = 10
@@ -42,6 +42,17 @@ def empty_results(policy: Policy) -> dict[str, Any]:
         "renderer": envs.renderer_of(policy.env) if policy.input == "pixels" else None,
         "eval": {},
     }
+
+
+def add_score(results: dict[str, Any], mode: str, score: dict[str, Any]) -> None:
+    """A score that this one supersedes moves to "earlier". One that it only repeats keeps its own origin."""
+    old = results["eval"].get(mode)
+    if old and all(old.get(name, value) == value for name, value in score.items()):
+        return
+    if old:
+        results.setdefault("earlier", []).append({"mode": mode, **old})
+    renderer = envs.renderer_of(results["env"]) if results.get("renderer") else None  # an expert's run has none
+    results["eval"][mode] = {**score, "origin": {"versions": origins.versions(), "renderer": renderer}}
 
 
 def stored_caveats(policy: Policy) -> list[str]:
@@ -91,13 +102,13 @@ def main(args: Args) -> dict[str, Any]:
         scored = workers.score(policy, modes, count, args.workers or workers.default_count())
         stack.callback(scored.close)
         for mode, score in scored:
-            scores.add(made, mode, score)
+            add_score(made, mode, score)
             if run:
-                scores.add(stored, mode, score)
+                add_score(stored, mode, score)
                 files.write_json(run / "results.json", stored)
             if out:
                 files.write_json(out, made)
-    scores.print_table(made)
+    print(envs.score_table(made["eval"], made.get("caveats", ())))
     if run:
         print(f"Added to {run / 'results.json'}")
     return made

@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy as np
 import tyro
 
-from envs import UserError, episodes, files, outputs
+from envs import UserError, episodes, files
+from fovea import outputs
 from fovea.policy import Policy, find, prepare_torch, program
 
 OBSERVATIONS = 16  # on which the two are compared
@@ -51,10 +52,10 @@ def rollout(policy: Policy) -> tuple[np.ndarray, np.ndarray]:
     """The first observations that the policy meets, and its actions."""
     observations, actions = [], []
     with policy.open("train") as env:
-        episode = episodes.Episode(env)
+        episode = episodes.Episode(env, None)
         for _ in range(OBSERVATIONS):
             if episode.over:
-                episode.begin(None)
+                episode = episodes.Episode(env, None)
             observations.append(episode.obs[policy.input])
             actions.append(policy.act(episode.obs))
             episode.step(actions[-1])

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from envs import files
+from envs.data.overlays import GENERATED
 from fovea.scripts import OFFLINE
 
 Config = dict[str, Any]
@@ -58,8 +59,8 @@ def translated(config: Config) -> Config:
             del kept[name]
     if algo == "drqv2_expert":
         kept["standardize"] = config.get("standardize", False) and config["normalize"]
-    if algo in ("svea", "dda", "d3a"):
-        kept = dict(n_step=1, layer_norm=False, lr_decay=False) | kept
+    if "temperature" in config:  # SAC had an update a step, and at first none of our three switches
+        kept = dict(update_every=1, n_step=1, layer_norm=False, lr_decay=False) | kept
     return kept
 
 
@@ -76,7 +77,13 @@ def retired_flags(config: Config) -> list[str]:
 def for_reports(config: Config) -> Config:
     """Any run's settings, with the fingerprints of its code and inputs apart from its flags, under "origin"."""
     if config["format"] == 1:
-        return translated(config)
+        config = translated(config)
+        if config.get("overlay") == "generated" and config.get("origin", {}).get("generator") == 2:
+            config["overlay"] = GENERATED["overlay"]
+        if "overlay_dir" in config:  # it drew ever new pictures, and counts as having had its preset's number
+            paper = 8192 if config["algo"] == "eagle_redraw" else 65_536
+            config["overlay_count"] = {"paper": paper, "quick": 8192, "smoke": 8}.get(config["preset"])
+        return config
     flags = {name: value for name, value in config.items() if name not in ("id", "code", "overlay_sha1")}
     pictures = None if str(config.get("overlay")).startswith("generated") else config.get("overlay_sha1")
     teacher = config.get("expert_sha1") or config.get("segmenter_sha1")

@@ -7,7 +7,7 @@ from pathlib import Path
 from envs import files
 from envs.data import locations
 from envs.errors import UserError
-from envs.flags import stored_config
+from fovea.formats import stored_config
 
 # What the scripts, a sweep and `fovea archive` keep in a run's folder, besides a film of each mode.
 RUN_FILES = (
@@ -18,23 +18,11 @@ RUN_FILES = (
 
 
 def prepare(path: Path, *suffixes: str, flag: str = "--out") -> Path:
-    """Expands `~` and makes the folder, so that a path that may not be written is refused before the work.
-
-    A link is followed, so that it stays a link when the file is replaced.
-    """
+    """As `files.writable`, and no file of a run may be named."""
     path = locations.expand(path)
-    if suffixes and (path.is_dir() or path.suffix.lower() not in suffixes):
-        raise UserError(f"Cannot write {path}. Give {flag} the name of a file that ends in {' or '.join(suffixes)}.")
-    if path.exists() and not (path.is_file() and os.access(path, os.W_OK)):
-        raise UserError(f"{path} is read-only, or not a plain file. Choose another {flag}.")
-    target = Path(os.path.realpath(path))
-    if _belongs_to_a_run(path) or _belongs_to_a_run(target):
+    if _belongs_to_a_run(path) or _belongs_to_a_run(Path(os.path.realpath(path))):
         raise UserError(f"{path} belongs to a run. Choose another {flag}.")
-    path = target if path.is_symlink() else path
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if not os.access(path.parent, os.W_OK):
-        raise UserError(f"Cannot write in {path.parent}. Choose another {flag}.")
-    return path
+    return files.writable(path, *suffixes, flag=flag)
 
 
 def _belongs_to_a_run(path: Path) -> bool:

@@ -11,15 +11,17 @@ import gymnasium as gym
 import numpy as np
 
 import envs
-from envs import UserError, episodes, files, flags
+from envs import UserError, files
 from envs.data import locations
+from envs.seeds import EVALUATION_SEED
+from fovea.formats import stored_config
 
 SHIPPED = Path(__file__).with_name("policies")
 
 
 @dataclass(frozen=True)
 class Policy:
-    """An exported policy. Its fields are the settings that `envs.episodes` reads."""
+    """An exported policy, and the view that it was trained on."""
 
     file: Path
     run: Path | None  # the folder of the run that made it, if it lies there
@@ -34,11 +36,15 @@ class Policy:
 
     @property
     def config(self) -> dict[str, Any]:
-        return flags.stored_config(self.run)
+        return stored_config(self.run)
 
     def open(self, mode: str) -> gym.Env:
         """The environment of the scripts' final evaluation. A mode changes nothing that an expert sees."""
-        return episodes.state_env(self) if self.input == "state" else episodes.pixel_env(self, mode, fast=False)
+        seed = self.seed + EVALUATION_SEED
+        if self.input == "state":
+            return envs.make_env(self.env, "train", seed, self.action_repeat, pixels=False)
+        view: dict[str, Any] = {name: getattr(self, name) for name in ("image_size", "camera", "video_dir")}
+        return envs.make_env(self.env, mode, seed, self.action_repeat, self.frame_stack, **view)
 
     def act(self, obs: dict[str, np.ndarray]) -> np.ndarray:
         import torch
@@ -60,7 +66,7 @@ def locate(name: str) -> Path:
         return path
     if (path / "policy.pt2").is_file():
         return path / "policy.pt2"
-    if config := flags.stored_config(path):
+    if config := stored_config(path):
         cause = "trains no policy" if config["algo"] == "segnet_pretrain" else "has not finished training"
         raise UserError(f"{path} has no policy.pt2: its run of {config['algo']}.py {cause}.")
     if name in shipped:
@@ -107,7 +113,7 @@ def find(name: str, video_dir: str | None = None) -> Policy:
         raise UserError(f"{file} reads a robot's cameras and joints. To score and film it, {again}.")
     if about.get("input") not in ("pixels", "state"):
         raise UserError(f"{file} is not a policy. Give a policy.pt2, or the folder of the run that made one.")
-    config = flags.stored_config(file.parent) if file.name == "policy.pt2" else {}
+    config = stored_config(file.parent) if file.name == "policy.pt2" else {}
     for key in ("algo", "env", "seed", "action_repeat"):
         if key in config and about.get(key, config[key]) != config[key]:
             raise UserError(f"{file} has another {key} than the run in its folder. Move it to a folder of its own.")

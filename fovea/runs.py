@@ -4,6 +4,7 @@ import functools
 import json
 import math
 import os
+import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
@@ -11,14 +12,17 @@ from typing import Any
 
 from envs import UserError, files
 from envs.data.locations import expand
-from envs.flags import FREE as FREE
-from envs.folders import UNKNOWN
 from fovea import formats
+from fovea.formats import UNKNOWN
 
-LOG, SLURM_JOB, SWEEP_NOTE = "log.txt", "slurm_job", "sweep.json"  # what a sweep adds to a run's folder
+LOG, SLURM_JOB, SWEEP_NOTE = "log.txt", "slurm_job", "sweep.json"  # what sweeps have added to a run's folder
 RMDB_TESTS = [f"test{number}" for number in range(1, 6)]
 SIMULATORS = ("mujoco", "dm_control")
-Refusal = UserError  # its released name
+# What does not tell one method from another. Of a path, what it leads to counts instead.
+FREE = re.compile(
+    "format|presets|origin|device|compile|bf16|track|checkpoint_every|eval_(every|short_episodes|modes|episodes)"
+    "|run_dir|overlay_dir|video_dir|expert|segmenter"
+)
 
 
 @dataclass(frozen=True)
@@ -96,11 +100,11 @@ def known_by_content(config: dict[str, Any]) -> set[str]:
 def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_text(encoding="utf-8-sig"))
-        newer = content["format"] > files.NEWEST
+        newer = content["format"] > files.FORMAT
     except (OSError, ValueError, KeyError, TypeError):
         raise ValueError(f"{path.name} is missing, damaged or not from fovea") from None
     if newer:
-        raise ValueError(f"{path.name} has format {content['format']}, and this tool reads {files.NEWEST}")
+        raise ValueError(f"{path.name} has format {content['format']}, and this tool reads {files.FORMAT}")
     return content
 
 
@@ -191,7 +195,7 @@ def _run_folders(roots: list[Path]) -> tuple[list[Path], list[str]]:
 
     for root in roots:
         if not root.is_dir():
-            raise Refusal(f"{root} is not a folder. Give a run's folder, or one that has runs under it.")
+            raise UserError(f"{root} is not a folder. Give a run's folder, or one that has runs under it.")
         for parent, children, names in os.walk(root, onerror=note_unreadable, followlinks=True):
             folder = Path(parent)
             if folder.resolve() in seen:

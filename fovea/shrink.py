@@ -1,6 +1,6 @@
 """Makes a smaller copy of an exported policy, such as the one that comes with the package.
 
-    python -m fovea.shrink RUN/policy.pt2 benchmark/fovea/policies/walker_walk.pt2
+    python -m fovea.shrink RUN/policy.pt2 fovea/policies/walker_walk.pt2
 
 Weights are rounded to float16 but stay float32, so the copy computes as before and its zeros compress.
 """
@@ -13,8 +13,8 @@ from pathlib import Path
 import torch
 import tyro
 
-from envs import files, outputs
-from fovea import policy
+from envs import files
+from fovea import outputs, policy
 
 
 def shrink(source: Path, target: Path, /) -> None:

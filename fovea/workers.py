@@ -8,30 +8,22 @@ import threading
 from collections.abc import Generator
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from dataclasses import dataclass
 from typing import Any
 
 import gymnasium as gym
 from tqdm import tqdm
 
 import envs
-from envs import UserError, episodes, limits
+from envs import UserError, episodes
+from envs.machine import cores, memory_limit
+from envs.series import Outcome, data_of, summary
 from fovea.policy import Policy, prepare_torch
-from fovea.sweep.launch import cores
 
 WORKER_BYTES = 1e9  # torch, a simulator and a GL context
 
 
-@dataclass(frozen=True)
-class Outcome:
-    """What `envs.episodes.scores` reads of an episode."""
-
-    total: float
-    success: bool | None
-
-
 def default_count() -> int:
-    return max(1, min(cores(), int(limits.memory_limit() / WORKER_BYTES)))
+    return max(1, min(cores(), int(memory_limit() / WORKER_BYTES)))
 
 
 def score(policy: Policy, modes: tuple[str, ...], count: int, workers: int) -> Generator[tuple[str, dict[str, Any]]]:
@@ -49,7 +41,7 @@ def score(policy: Policy, modes: tuple[str, ...], count: int, workers: int) -> G
             bar.update()
             if len(played) == count:
                 with policy.open(mode) as env:  # for the label of its data
-                    result = episodes.scores(played, env)  # type: ignore[arg-type]
+                    result = summary(played) | data_of(env, count)
                 yield mode, result
                 played = []
 
@@ -64,8 +56,7 @@ def _play(job: Job) -> Outcome:
         _close()
         prepare_torch()
         _open[mode] = policy.open(mode)
-    episode = episodes.play(_open[mode], policy.act, policy.seed, number)
-    return Outcome(episode.total, episode.success)
+    return episodes.play(_open[mode], policy.act, policy.seed, number)
 
 
 def _close() -> None:

@@ -1,9 +1,12 @@
 """The image set's labels and filter, and the SegNet."""
 
+import json
 import math
 
 import pytest
 import torch
+from conftest import ROOT
+from released import fixed_sac
 
 import segnet_pretrain as segnet
 
@@ -20,9 +23,18 @@ def test_the_filter_drops_labels_of_an_odd_size():
     assert sorted(segnet.plausible(labels, 4).tolist()) == [0, 2, 4, 5]
 
 
-def test_loss_and_iou():
-    logits = torch.tensor([[0.0, 0.0], [math.log(3), math.log(3)]]).view(1, 2, 1, 2)
-    assert segnet.segmentation_loss(logits, torch.tensor([[[True, False]]])) == pytest.approx(math.log(4 / 3 * 4) / 2)
+def test_updates_on_fixed_batches_have_the_released_losses():
+    agent = segnet.Segmenter(segnet.Args(device="cpu", channels=4))
+    fixed_sac.fill(dict(agent.network.named_parameters()))
+    released = json.loads((ROOT / "tests/released/72cf974/losses_sac.json").read_text())["segnet_pretrain"]
+    for step, wanted in enumerate(released, 1):
+        data = fixed_sac.batch(step - 1)
+        lr = torch.tensor(3e-3 * (1 + math.cos(math.pi * step / 4)) / 2)
+        losses = agent.update({"frames": data["pictures"][:3], "labels": data["mask"][:, 0, 0], "lr": lr})
+        assert losses["cross_entropy"].item() == pytest.approx(wanted, rel=1e-3)
+
+
+def test_iou():
     assert segnet.iou(torch.tensor([1, 1, 1, 0, 0]).bool(), torch.tensor([0, 1, 1, 1, 0]).bool()) == 0.5
 
 
@@ -50,5 +62,5 @@ def test_labels_come_from_the_simulator_only_if_asked():
 
 
 def test_a_task_of_a_new_domain_joins_the_set():
-    assert len(segnet.choose_tasks(segnet.Args(env="walker_stand"))) == 10
-    assert segnet.choose_tasks(segnet.Args(env="fish_swim"))[10:] == ["fish_swim"]
+    assert len(segnet.choose_tasks(segnet.Args(env="walker_stand", device="cpu"))) == 10
+    assert segnet.choose_tasks(segnet.Args(env="fish_swim", device="cpu"))[10:] == ["fish_swim"]

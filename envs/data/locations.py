@@ -151,7 +151,7 @@ def list_files(folder: str | Path, suffixes: set[str], fix: str) -> list[str]:
     refuse_broken_link(folder)
     if not os.path.isdir(folder):
         raise UserError(f"{folder} is not a folder. {fix}")
-    if _is_run(folder):
+    if is_run(folder):
         raise UserError(f"{folder} is a run's folder, whose films and pictures are not data. {fix}")
 
     def refuse_unreadable(error: OSError) -> None:
@@ -160,7 +160,7 @@ def list_files(folder: str | Path, suffixes: set[str], fix: str) -> list[str]:
     files, seen = [], set()
     for parent, folders, names in os.walk(folder, onerror=refuse_unreadable, followlinks=True):
         real = os.path.realpath(parent)
-        if real in seen or _is_run(Path(parent)):  # a link may lead back to a folder already seen
+        if real in seen or is_run(Path(parent)):  # a link may lead back to a folder already seen
             folders.clear()
             continue
         seen.add(real)
@@ -175,7 +175,7 @@ def list_files(folder: str | Path, suffixes: set[str], fix: str) -> list[str]:
     return files
 
 
-def _is_run(folder: Path) -> bool:
+def is_run(folder: Path) -> bool:
     """Other programs write files of these names too, so the content decides."""
     for name in "config.json", "results.json":
         try:

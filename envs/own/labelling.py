@@ -44,7 +44,7 @@ def load_expert(name: str | Path, task: str, action_repeat: int, seed: int = 0) 
     return Expert(for_batch if about else _one_by_one(teacher), str(origins.file_hash(path)), teacher.caveats)
 
 
-def find_program(given: str, name: str) -> Path:
+def find_program(given: str | Path, name: str) -> Path:
     path = Path(given).expanduser()
     if path.is_dir():
         path /= name

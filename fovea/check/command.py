@@ -12,16 +12,17 @@ from typing import Any, Literal
 import tyro
 
 import envs
-from envs import UserError, files, gpu, limits, outputs
-from envs.folders import BASELINES
+from envs import UserError, files, gpu
+from envs.machine import cores, memory_limit
+from fovea import outputs
 from fovea.check import machine
 from fovea.check.trial import Trial
-from fovea.scripts import NAMES
-from fovea.sweep.launch import cores
+from fovea.scripts import SCRIPTS
 
 TEACHERS = dict.fromkeys(("eagle", "eagle_redraw", "plus_expert", "sam_expert"), "drqv2_expert")
 TEACHERS |= dict.fromkeys(("dda", "d3a"), "segnet_pretrain")
-CHOICES = (*NAMES, *BASELINES)
+CHOICES = tuple(SCRIPTS)
+DOWNLOADING = ("pieg", "sam_expert")  # they fetch pretrained weights, and so are tried only by name
 TRIAL_BYTES = 6e9  # allowed for each run that shares the GPU while it compiles
 
 
@@ -31,12 +32,12 @@ class Args:
 
     device: str = "auto"  # cpu, cuda or cuda:N
     train: bool = True  # --no-train only describes the machine
-    scripts: tuple[str, ...] = NAMES  # or baselines; those that make their experts and segmenters run too
+    scripts: tuple[str, ...] = tuple(name for name in CHOICES if name not in DOWNLOADING)
+    """also pieg and sam_expert; those that make their experts and segmenters run too"""
     preset: Literal["auto", "paper", "quick", "smoke"] = "auto"  # auto: paper on a GPU, smoke without one
     env: str = "walker_walk"  # the task
     updates: int = 300  # in each run; 150 or more
-    fast: Literal["auto", "yes", "no"] = "auto"  # try --compile --bf16 too, where they are off; auto: on a GPU
-    minutes: float | None = None  # what is not done by then fails; by default 7.5 on a GPU, and no limit without one
+    minutes: float | None = None  # what is not done by then fails; by default there is no limit
     out: Path = Path("runs/check.json")  # the file of figures
 
 
@@ -49,11 +50,8 @@ def make_trials(args: Args, device: str, preset: str, root: Path) -> tuple[list[
         **{"expert": root / "drqv2_expert", "segmenter": root / "segnet_pretrain"},
     }
     wanted = [name for name in CHOICES if name in args.scripts or name in map(TEACHERS.get, args.scripts)]
-    trials = [Trial(name, False, settings, args.updates, root) for name in wanted]
-    if args.fast == "yes" or (args.fast == "auto" and device != "cpu"):
-        again = [Trial(name, True, settings, args.updates, root) for name in wanted if name in args.scripts]
-        trials += [trial for trial in again if trial.switches]
-    teachers = [trial for trial in trials if trial.script in TEACHERS.values() and not trial.switches]
+    trials = [Trial(name, settings, args.updates, root) for name in wanted]
+    teachers = [trial for trial in trials if trial.script in TEACHERS.values()]
     return teachers, [trial for trial in trials if trial not in teachers]
 
 
@@ -61,7 +59,7 @@ def at_once(device: str) -> int:
     """How many trials may start and compile side by side."""
     import torch
 
-    free = limits.memory_limit()
+    free = memory_limit()
     if device != "cpu":
         free = min(free, torch.cuda.mem_get_info(device)[0])
     return max(1, min(cores() // 2, int(free / TRIAL_BYTES)))
@@ -70,12 +68,12 @@ def at_once(device: str) -> int:
 def run_trials(trials: list[Trial], workers: int, in_time: Callable[[], bool], pool: ThreadPoolExecutor) -> None:
     """Only one trains at a time once they have resumed, which is when they are timed."""
     if trials:
-        print(f"Starting and stopping: {', '.join(trial.name for trial in trials)}", flush=True)
+        print(f"Starting and stopping: {', '.join(trial.script for trial in trials)}", flush=True)
     list(pool.map(lambda trial: trial.start_and_stop(in_time, max(1, cores() // workers)), trials))
     for index, trial in enumerate(trials):
         if index >= (evaluating := min(workers, 3)):  # with cores to spare, the last two may still be evaluating
             trials[index - evaluating].finish(in_time)
-        print(f"Resuming and timing: {trial.name}", flush=True)
+        print(f"Resuming and timing: {trial.script}", flush=True)
         trial.resume(in_time)
     for trial in trials:
         trial.finish(in_time)
@@ -100,14 +98,9 @@ def try_scripts(args: Args, device: str, preset: str, deadline: float) -> list[d
 
 
 def eagle_hours(rows: list[dict[str, Any]]) -> float | None:
-    """With its expert, each at the faster of its rates."""
-    total = 0.0
-    for script in "drqv2_expert", "eagle":
-        hours = [row["projected_hours"] for row in rows if row["script"] == script and not row["error"]]
-        if not any(hours):
-            return None
-        total += min(filter(None, hours))
-    return total
+    """With its expert."""
+    hours = [row["projected_hours"] for row in rows if row["script"] in ("drqv2_expert", "eagle") and not row["error"]]
+    return sum(hours) if len(hours) == 2 and all(hours) else None
 
 
 def cell(value: float | None, style: str) -> str:
@@ -115,7 +108,7 @@ def cell(value: float | None, style: str) -> str:
 
 
 def print_rows(rows: list[dict[str, Any]], preset: str) -> None:
-    print(f"\n{'script':<32}{'steps/s':>9}{f'hours of {preset}':>16}{'resumed at':>12}{'return':>8}")
+    print(f"\n{'script':<18}{'steps/s':>9}{f'hours of {preset}':>16}{'resumed at':>12}{'return':>8}")
     for row in rows:
         cells = [
             cell(row["steps_per_second"], ".1f").rjust(9),
@@ -124,7 +117,7 @@ def print_rows(rows: list[dict[str, Any]], preset: str) -> None:
             cell(row["return"], ".0f").rjust(8),
         ]
         failure = f"  FAILED: {row['error']}" if row["error"] else ""
-        print(f"{' '.join([row['script'], *row['flags']]):<32}{''.join(cells)}{failure}")
+        print(f"{row['script']:<18}{''.join(cells)}{failure}")
 
 
 def main(args: Args) -> int:
@@ -140,7 +133,7 @@ def main(args: Args) -> int:
 
     out = outputs.prepare(args.out, ".json")
     preset = args.preset if args.preset != "auto" else "smoke" if device == "cpu" else "paper"
-    minutes = args.minutes or (float("inf") if device == "cpu" else 7.5)
+    minutes = args.minutes or float("inf")
     print(f"\nTrying {args.updates} updates of the {preset} preset on {device}.", flush=True)
     rows = try_scripts(args, device, preset, started + 60 * minutes)
     hours = eagle_hours(rows)

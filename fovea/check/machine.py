@@ -7,7 +7,8 @@ from collections.abc import Callable
 import envs
 from envs import UserError, gpu, origins
 from envs.data import locations, sets
-from fovea.sweep.launch import cores
+from envs.data.overlays import Pictures
+from envs.machine import cores
 
 MODES = ("color_easy", "color_hard", "video_easy", "video_hard", "distracting_0.5")
 
@@ -42,7 +43,7 @@ def describe(device: str) -> tuple[dict[str, str], bool]:
         "renderer": lambda: renderer(device),
         "data folder": lambda: str(locations.data_root()),
         **{mode: functools.partial(data_of, mode) for mode in MODES},
-        "overlays": lambda: envs.Overlays(None, 84, 0).label,
+        "overlays": lambda: Pictures(None, 84, 0).label,
     }
     facts = {}
     for name, question in questions.items():

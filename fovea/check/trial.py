@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from envs import files, flags
+from envs import files
 from fovea import logs
 from fovea.runs import LOG
-from fovea.scripts import SCRIPTS
+from fovea.scripts import SCRIPTS, read_head
 from fovea.sweep import launch
 
 START_STEPS = 64  # before the first update
@@ -27,26 +27,21 @@ class Failure(Exception):
 
 
 class Trial:
-    def __init__(self, script: str, fast: bool, settings: dict[str, Any], updates: int, root: Path) -> None:
-        """`fast` adds --compile and --bf16. The script gets those of the `settings` that it has flags for."""
+    def __init__(self, script: str, settings: dict[str, Any], updates: int, root: Path) -> None:
+        """The script gets those of the `settings` that it has flags for."""
         self.script = script
-        self.folder = root / f"{script}{'_fast' if fast else ''}"
+        self.folder = root / script
         self.folder.mkdir()
-        self.preset = flags.read_head(SCRIPTS[script]).preset(settings["preset"], settings["env"])
-        self.switches = [f"--{name}" for name in ("compile", "bf16") if fast and not getattr(self.preset, name, True)]
-        start = START_STEPS if hasattr(self.preset, "start_steps") else 0
-        every = getattr(self.preset, "update_every", 1)
+        self.preset = read_head(SCRIPTS[script]).preset(settings["preset"], settings["env"])
+        start = START_STEPS if "start_steps" in self.preset else 0
+        every = self.preset.get("update_every", 1)
         self.stop_step = start + every * WARM_UPDATES
         settings = {**settings, "run_dir": self.folder, "start_steps": start, "total_steps": start + every * updates}
-        options = [f"--{key.replace('_', '-')}={value}" for key, value in settings.items() if hasattr(self.preset, key)]
-        self.command = [sys.executable, str(SCRIPTS[script]), *options, *self.switches]
+        options = [f"--{key.replace('_', '-')}={value}" for key, value in settings.items() if key in self.preset]
+        self.command = [sys.executable, str(SCRIPTS[script]), *options]
         self.process: subprocess.Popen | None = None
         self.error: str | None = None
         self.resumed_at: int | None = None
-
-    @property
-    def name(self) -> str:
-        return " ".join([self.script, *self.switches])
 
     @contextlib.contextmanager
     def attempt(self) -> Iterator[None]:
@@ -84,8 +79,8 @@ class Trial:
 
     def _has_saved_steps(self) -> bool:
         """VAI also saves after its first two stages, when the replay is still empty."""
-        saved = ("replay/*.pt", "replay_*.pt") if hasattr(self.preset, "start_steps") else ("checkpoint.pt",)
-        return any(any(self.folder.glob(pattern)) for pattern in saved)
+        saved = "replay_*.pt" if "start_steps" in self.preset else "checkpoint.pt"
+        return any(self.folder.glob(saved))
 
     def _start(self, checkpoint_every: int, in_time: Callable[[], bool], threads: int) -> None:
         if self.error or not in_time():
@@ -128,12 +123,11 @@ class Trial:
         results = {} if self.error else files.read_json(self.folder / "results.json")
         return {
             "script": self.script,
-            "flags": self.switches,
             "steps_per_second": rate,
-            "full_steps": self.preset.total_steps,
-            "projected_hours": rate and self.preset.total_steps / rate / 3600,
+            "full_steps": self.preset["total_steps"],
+            "projected_hours": rate and self.preset["total_steps"] / rate / 3600,
             "resumed_at": self.resumed_at,
-            "return": results["eval"]["train"]["returns"][0] if "eval" in results else None,
+            "return": results["eval"]["train"]["returns"][0] if results.get("eval") else None,
             "error": self.error,
             "log": self.log()[-4000:] if self.error else None,
         }

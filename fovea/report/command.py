@@ -9,13 +9,13 @@ from pathlib import Path
 
 import tyro
 
-from envs import files, outputs
+from envs import UserError, files
 from envs.data.locations import expand
+from fovea import outputs
 from fovea.report import origins, pages, render
 from fovea.report.methods import Method, find_methods, group
 from fovea.report.tables import Table, add_published, make_tables, read_published
-from fovea.runs import Refusal, Run, find_runs
-from fovea.scripts import ROOT as ROOT
+from fovea.runs import Run, find_runs
 from fovea.scripts import SCRIPTS
 
 
@@ -44,16 +44,16 @@ def select(runs: list[Run], args: Args) -> list[Run]:
     tasks, modes = {run.task for run in runs}, {mode for run in runs for mode in (*run.scores, *run.modes)}
     for pattern in args.tasks:
         if not any(fnmatchcase(task, pattern) for task in tasks):
-            raise Refusal(f"No run has the task {pattern!r}. They have: {', '.join(sorted(tasks))}.")
+            raise UserError(f"No run has the task {pattern!r}. They have: {', '.join(sorted(tasks))}.")
     if unknown := set(args.modes) - modes:
-        raise Refusal(f"No run has the mode {min(unknown)!r}. They have: {', '.join(sorted(modes))}.")
+        raise UserError(f"No run has the mode {min(unknown)!r}. They have: {', '.join(sorted(modes))}.")
     runs = [run for run in runs if any(fnmatchcase(run.task, pattern) for pattern in args.tasks or "*")]
     return [run for run in runs if run.seed in args.seeds or not args.seeds]
 
 
 def rename(methods: list[Method], names: dict[str, str]) -> None:
     if unknown := set(names) - {method.name for method in methods}:
-        raise Refusal(f"No column is named {min(unknown)!r}. They are: {'; '.join(m.name for m in methods)}.")
+        raise UserError(f"No column is named {min(unknown)!r}. They are: {'; '.join(m.name for m in methods)}.")
     for method in methods:
         method.name = names.get(method.name, method.name)
     for name, alike in group(methods, lambda method: method.name).items():
@@ -65,7 +65,7 @@ def choose_published(asked: tuple[str, ...], algos: set[str]) -> list[dict[str, 
     rows, wanted = read_published(), {name.lower() for name in asked}
     known = sorted({row["method"] for row in rows})
     if unknown := wanted - {"all", "none", *map(str.lower, known)}:
-        raise Refusal(f"published.csv has no {min(unknown)!r}. Choose all, none, or from: {', '.join(known)}.")
+        raise UserError(f"published.csv has no {min(unknown)!r}. Choose all, none, or from: {', '.join(known)}.")
     spelt = {"drqv2": "drq-v2", "pieg": "pie-g", "sam_expert": "sam+e"}
     names = wanted or {spelt.get(algo, algo) for algo in algos}  # `svea` also stands for "SVEA (conv)"
     return [row for row in rows if names & {"all", row["method"].lower(), row["method"].lower().split()[0]}]
@@ -99,11 +99,11 @@ def missing_seeds(tables: list[Table], seeds: set[int]) -> list[str]:
 def report(args: Args) -> str:
     """Writes the files that were asked for, and returns the Markdown."""
     if not args.runs:
-        raise Refusal("Give a folder of runs, as in: fovea report runs/sweep")
+        raise UserError("Give a folder of runs, as in: fovea report runs/sweep")
     args = replace(args, scripts=tuple(map(expand, args.scripts)))
     for path in args.scripts:
         if not path.is_file():
-            raise Refusal(f"There is no script at {path}.")
+            raise UserError(f"There is no script at {path}.")
     found, unreadable = find_runs(list(args.runs))
     runs = select([run for run in found if run.modes or run.scores], args)  # no segmenters
     scripts = SCRIPTS | {path.stem: path for path in args.scripts}
@@ -114,7 +114,7 @@ def report(args: Args) -> str:
     about += origins.code_notes(methods) + origins.demonstration_notes(methods) + origins.score_notes(tables)
     notes = list(dict.fromkeys([*about, *gaps, *twice, *unfinished(runs, args.modes), *unreadable]))
     if not tables:
-        raise Refusal("\n".join([f"There are no scores to show in {', '.join(map(str, args.runs))}.", *notes]))
+        raise UserError("\n".join([f"There are no scores to show in {', '.join(map(str, args.runs))}.", *notes]))
     published = choose_published(args.published, {method.algo.lower() for method in methods})
     for table in tables:
         add_published(table, published)
@@ -127,7 +127,7 @@ def report(args: Args) -> str:
         try:
             from fovea.report import curves  # matplotlib is slow to import, and optional
         except ModuleNotFoundError as error:
-            raise Refusal(f"--plot needs {error.name}. Run `pip install matplotlib`.") from None
+            raise UserError(f"--plot needs {error.name}. Run `pip install matplotlib`.") from None
         notes += curves.plot(tables, plot)
     caveats = origins.caveats(tables)
     notes = list(dict.fromkeys([*caveats, *notes]))
@@ -140,7 +140,7 @@ def report(args: Args) -> str:
 
 def main(args: Args) -> None:
     if args.refresh and args != Args((), refresh=args.refresh):
-        raise Refusal("--refresh takes its folders and flags from the pages. Give it alone.")
+        raise UserError("--refresh takes its folders and flags from the pages. Give it alone.")
     paths = [outputs.prepare(page, flag="--refresh") for page in args.refresh]
     texts = {page: pages.refreshed(page, lambda flags: report(tyro.cli(Args, args=flags))) for page in paths}
     for page, text in texts.items():  # once all have been made, so that a mistake changes no page

@@ -7,12 +7,11 @@ from matplotlib import colormaps, rc_context
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 
-from envs import files
-from fovea.logs import POINTS as POINTS
+from envs import UserError, files
 from fovea.logs import Curve, read_curves, thinned
 from fovea.report.render import one_line
 from fovea.report.tables import Table
-from fovea.runs import Refusal, Run
+from fovea.runs import Run
 
 PREFIX = {"return": "charts", "success": "success"}  # of the tags of each metric
 
@@ -43,7 +42,7 @@ def panels(tables: list[Table]) -> dict[str, dict[tuple[str, str], dict[str, lis
 def plot(tables: list[Table], path: Path) -> list[str]:
     """A row of panels for each task: the mean over seeds, in a band of one sd. Returns notes on missing curves."""
     if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
-        raise Refusal(f"Cannot draw {path}. Give --plot a name that ends in .png, .pdf or .svg.")
+        raise UserError(f"Cannot draw {path}. Give --plot a name that ends in .png, .pdf or .svg.")
     layout, names = panels(tables), list(dict.fromkeys(name for table in tables for name in table.measured))
     runs = {run for row in layout.values() for panel in row.values() for own in panel.values() for run in own}
     logged = {run: read_curves(run.folder) for run in runs}

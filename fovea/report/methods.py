@@ -4,20 +4,17 @@ A method is a script, a preset and the settings that depart from that preset. A 
 config.json holds only the outcome, so they are read from the script.
 """
 
-import fnmatch
 import json
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from envs import flags, origins
-from envs.data.overlays import describe
-from envs.folders import UNKNOWN
+from envs import origins
 from envs.tasks import CAMERAS
+from fovea.formats import UNKNOWN
 from fovea.runs import FREE, Run, known_by_content
-from fovea.runs import Refusal as Refusal
-from fovea.scripts import SCRIPTS
+from fovea.scripts import SCRIPTS, read_head
 
 T = TypeVar("T")
 Settings = dict[str, Any]
@@ -42,25 +39,7 @@ def group(items: Iterable[T], key: Callable[[T], Hashable]) -> dict[Any, list[T]
 def deciding(config: Settings) -> Settings:
     plain = json.loads(json.dumps(config, default=str))
     ignored = {*NAMES, *known_by_content(config)}
-    if "num_envs" in config:  # on the fast loop it is free, since a device may lack it
-        ignored.add("bf16")
     return {key: value for key, value in plain.items() if key not in ignored and not FREE.fullmatch(key)}
-
-
-class Script:
-    """A script's defaults and presets. Only its opening runs, as far as PRESETS, so torch is not imported."""
-
-    def __init__(self, path: Path) -> None:
-        head = flags.read_head(path)
-        try:
-            self.defaults = deciding(asdict(head.kind()))
-        except TypeError as error:  # it is the user's code
-            raise Refusal(f"Cannot read Args and PRESETS from {path} (TypeError: {error}).") from None
-        self.presets = head.presets
-
-    def preset(self, name: str, task: str) -> Settings:
-        rows = [row for pattern, row in self.presets.items() if fnmatch.fnmatch(f"{name} {task}", pattern)]
-        return self.defaults | deciding({key: value for row in rows for key, value in row.items()})
 
 
 def chosen_camera(run: Run) -> str | None:
@@ -78,8 +57,6 @@ def run_settings(runs: list[Run], defaults: Settings) -> dict[Run, Settings]:
     for run, own in settings.items():
         if "frame_stack" in own:
             own["camera"] = chosen_camera(run)
-        if own.get("overlay"):
-            own["overlay"] = describe(own["overlay"], run.origin("generator"))
         if own.pop("data_sha1", None):
             own["data"] = run.config.get("data")
     name_by_content(settings, "overlay", {run: run.origin("overlay") for run in runs})
@@ -189,15 +166,17 @@ def find_methods(runs: list[Run], scripts: dict[str, Path]) -> tuple[list[Method
     """The methods among the runs, each with a name of its own, and notes on what the names leave out."""
     methods, notes = [], []
     for (algo, preset), family in sorted(group(runs, lambda run: (run.algo, run.preset)).items()):
-        script = Script(scripts[algo]) if algo in scripts else None
-        settings = run_settings(family, script.defaults if script else {})
-        presets = {run.task: script.preset(preset, run.task) for run in family} if script else guess_presets(settings)
+        script = read_head(scripts[algo]) if algo in scripts else None
+        defaults = deciding(script.defaults) if script else {}
+        settings = run_settings(family, defaults)
+        known = script and {run.task: deciding(script.preset(preset, run.task)) for run in family}
+        presets = known or guess_presets(settings)
         by_task = {key for own in presets.values() for key in differences(own, presets[family[0].task])}
         if by_task and not script:
             taken = f"settings that differ only by task were taken for its preset's: {', '.join(sorted(by_task))}"
             notes.append(f"For {algo} {preset}, {taken}. To check that, give its file with --scripts.")
         if script and scripts[algo].resolve() != SCRIPTS.get(algo):
-            notes += edited_since(scripts[algo], family, script.defaults)
+            notes += edited_since(scripts[algo], family, defaults)
         sources = {str(own["overlay"]) for own in settings.values() if own.get("overlay")}
         if len(sources) == 1:
             notes.append(f"Overlay pictures in training {algo} {preset}: {min(sources)}.")

@@ -10,7 +10,7 @@ from fovea.report import published
 from fovea.report.methods import Method, group
 from fovea.runs import Run, Score
 
-PUBLISHED = Path(__file__).with_name("published.csv").resolve()  # in a checkout, a link to benchmark/published.csv
+PUBLISHED = Path(__file__).with_name("published.csv")
 RESAMPLES = 10_000
 MODE_ORDER = ("train", "color_easy", "color_hard", "video_easy", "video_hard", "color_video_easy", "color_video_hard")
 

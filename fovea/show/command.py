@@ -9,8 +9,9 @@ import tyro
 from tqdm import tqdm
 
 import envs
-from envs import UserError, episodes, outputs
+from envs import UserError, episodes
 from envs.data import locations
+from fovea import outputs
 from fovea.policy import Policy, find, prepare_torch
 from fovea.show import sheet
 

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from envs import UserError, cache, files
+from envs import UserError, files
+from envs.own.labelling import find_program
 from fovea.policy import Policy, input_shape, network, program
 from fovea.scripts import AGENTS, SCRIPTS
 
@@ -35,8 +36,8 @@ def mask_view(policy: Policy, script: Path | None) -> View | None:
     if policy.run is None:
         return None
     if "segmenter" in config:
-        given = cache.stored_program(config["segmenter"], "segmenter.pt2")
-        segmenter = network(given or policy.run / "segnet_pretrain.pt2")
+        copy = policy.run / "segnet_pretrain.pt2"
+        segmenter = network(copy if copy.exists() else find_program(config["segmenter"] or copy, "segmenter.pt2"))
         return lambda pixels: as_picture(segmenter(torch.as_tensor(pixels[None, -3:]))[0])
     if config.get("mask", True) and "mask_channels" in config:
         return learned_mask(policy.run / "checkpoint.pt", config, script)

@@ -1,4 +1,4 @@
-"""The yardstick for speed.py: SVEA's update written plainly from the paper, with torch's defaults and no tuning.
+"""The yardstick: SVEA's update written plainly from the paper, with torch's defaults and no tuning.
 
 Frames are stacked in the replay, samples are augmented one at a time, and the actor's step runs the shared
 convolutions twice and finds gradients that it does not use.
@@ -7,15 +7,14 @@ convolutions twice and finds gradients that it does not use.
 import copy
 import itertools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fovea.speed.workloads import ACTIONS, SIZE, Workload
-
-BATCH = 128
+BATCH, SIZE, ACTIONS = 128, 84, 6
 
 
 def _mlp(inputs: int, outputs: int) -> nn.Module:
@@ -49,7 +48,8 @@ def _convolve(image: Tensor) -> Tensor:
     return F.conv2d(frames, torch.randn(3, 3, 3, 3, device=image.device)).sigmoid().flatten(0, 1)
 
 
-def plain_svea(device: str) -> Workload:
+def plain_svea(device: str) -> Callable[[], None]:
+    """Returns what does one update."""
     critic, actor = Critic().to(device), nn.Sequential(_projection(), _mlp(100, 2 * ACTIONS)).to(device)
     target, log_alpha = copy.deepcopy(critic), torch.tensor(math.log(0.1), device=device, requires_grad=True)
     optimizers = [torch.optim.Adam(group, 1e-3) for group in (critic.parameters(), actor.parameters(), [log_alpha])]
@@ -71,8 +71,8 @@ def plain_svea(device: str) -> Workload:
         obs, next_obs = (torch.stack([_shift(x) for x in stacks[at].to(device) / 255]) for at in (rows, rows + 1))
         return obs, next_obs, torch.stack([_convolve(image) for image in obs])
 
-    def update(batch: Any) -> dict[str, Any]:
-        obs, next_obs, strong = batch
+    def update() -> None:
+        obs, next_obs, strong = prepare()
         action, reward = torch.rand(BATCH, ACTIONS, device=device), torch.rand(BATCH, device=device)
         with torch.no_grad():
             next_action, log_prob = policy(next_obs)
@@ -85,6 +85,5 @@ def plain_svea(device: str) -> Workload:
             descend(optimizers[2], (log_alpha.exp() * (ACTIONS - log_prob.detach())).mean())
             for (name, old), new in zip(target.named_parameters(), critic.parameters(), strict=True):
                 old.data.lerp_(new.data, 0.05 if name.startswith(("convs", "projection")) else 0.01)
-        return {"loss": loss}
 
-    return Workload(prepare, update, critic)
+    return update

@@ -6,14 +6,14 @@ from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 from envs import episodes
-from envs.dmcgb import suite as dmc
+from envs.dmcgb import suite
 from fovea import workers
 from fovea.policy import Policy, find, network, prepare_torch
 
 
 def plain_way(policy: Policy, mode: str, count: int) -> tuple[float, list[float]]:
     """Seconds and returns. Give it a process of its own. Its start is not timed, as a script has already started."""
-    del dmc.SuiteEnv._new_camera  # which makes shadows faster; without it the camera is dm_control's own
+    del suite.SuiteEnv._new_camera  # which makes shadows faster; without it the camera is dm_control's own
     prepare_torch()
     network(policy.file)
     with policy.open(mode) as env:

@@ -1,4 +1,4 @@
-"""Asks a script's own `parse_args` about command lines, without training. sweep.py runs this once for each script.
+"""Asks a script's own `parse_args` about command lines, without training. A sweep runs this once for each script.
 
 python check_flags.py SCRIPT < a JSON list of command lines      # the last line printed is the answer, in JSON
 """
@@ -19,7 +19,7 @@ def parse(script: Any, flags: list[str]) -> dict[str, Any] | str:
     try:
         with contextlib.redirect_stderr(said), contextlib.redirect_stdout(said):
             args = script.parse_args(flags)
-            settings = vars(script.check_learner(args) if hasattr(script, "check_learner") else args)
+            settings = vars(args)
             if settings.get("data") and hasattr(script, "open_data"):  # only the script knows what it reads of a set
                 return settings | {"data_sha1": script.open_data(args).fingerprint}
             return settings
@@ -41,9 +41,5 @@ def main(path: Path) -> None:
     print("\n" + json.dumps({"answers": answers, "gpus": gpus}, default=str))
 
 
-def cli(argv: list[str]) -> None:
-    main(Path(argv[0]))
-
-
 if __name__ == "__main__":
-    cli(sys.argv[1:])
+    main(Path(sys.argv[1]))

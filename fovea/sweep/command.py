@@ -22,11 +22,11 @@ from typing import Any, Literal
 
 import tyro
 
-from envs import origins
+from envs import UserError, origins
 from envs.data.locations import expand as expand_path
 from envs.own import experts
 from envs.tasks import INTENSITIES
-from fovea.runs import LOG, Refusal
+from fovea.runs import LOG
 from fovea.scripts import SCRIPTS
 from fovea.sweep import history, inputs, launch
 from fovea.sweep.launch import Job
@@ -87,7 +87,7 @@ NAMED: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
 }
 OURS = {"--env": "--envs", "--seed": "--seeds", "--preset": "--preset", "--run-dir": "--root", "--device": "--gpus"}
 # The settings that may change within one run's folder.
-RESUMABLE = re.compile("device|compile|track|checkpoint_every|eval_(every|short_episodes|modes|episodes)|video_dir")
+RESUMABLE = re.compile("device|compile|track|checkpoint_every|eval_(every|modes|episodes)|video_dir")
 PATHS = ("overlay_dir", "video_dir", "expert", "segmenter", "masker")
 MAX_RUNS = 10_000
 SLURM_ONLY = ("wait", "partition", "minutes", "cpus", "mem_gb", "sbatch")
@@ -98,13 +98,13 @@ def parse_args(argv: list[str]) -> tuple[Args, list[str]]:
     split = argv.index("--") if "--" in argv else len(argv)
     args, unknown = tyro.cli(Args, args=argv[:split], prog="fovea sweep", return_unknown_args=True)
     if unknown:
-        raise Refusal(f"The sweep has no {unknown[0]}. See --help; the scripts' flags go after a bare --.")
+        raise UserError(f"The sweep has no {unknown[0]}. See --help; the scripts' flags go after a bare --.")
     if args.named == "list":
         print("\n".join(f"{name}\n  {shlex.join(rows)}\n  {' '.join(tasks)}" for name, (rows, tasks) in NAMED.items()))
         sys.exit()
     if args.named is not None:
         if args.named not in NAMED:
-            raise Refusal(f"There is no sweep named {args.named!r}. Choose from: {', '.join(NAMED)}.")
+            raise UserError(f"There is no sweep named {args.named!r}. Choose from: {', '.join(NAMED)}.")
         args.scripts, args.envs = args.scripts or NAMED[args.named][0], args.envs or NAMED[args.named][1]
     if args.preset == "auto" and (args.named or args.slurm):  # a login node cannot tell what the jobs will have
         args.preset = "paper" if args.named or args.gpus != 0 else "quick"
@@ -122,7 +122,7 @@ def parse_args(argv: list[str]) -> tuple[Args, list[str]]:
         (args.slurm and not args.dry_run and not shutil.which("sbatch"), "--slurm needs sbatch, which is not here."),
     ):
         if wrong:
-            raise Refusal(message)
+            raise UserError(message)
     return args, argv[split + 1 :]
 
 
@@ -133,13 +133,13 @@ def find_script(entry: str) -> tuple[Path, list[str]]:
     for path in given, Path(f"{given}.py"), SCRIPTS.get(str(given).removesuffix(".py"), given):
         if path.suffix == ".py" and path.is_file():
             if not re.search(r"\bparse_args\b", path.read_text(errors="replace")):
-                raise Refusal(f"{path} has no parse_args(argv), as fovea's scripts and their copies do.")
+                raise UserError(f"{path} has no parse_args(argv), as fovea's scripts and their copies do.")
             try:
                 return path.resolve(), shlex.split(dashes + flags)
             except ValueError as error:
-                raise Refusal(f"Cannot read the flags of {entry!r}: {error}.") from None
+                raise UserError(f"Cannot read the flags of {entry!r}: {error}.") from None
     ours = ", ".join(sorted(SCRIPTS))
-    raise Refusal(f"There is no script {name!r}. Give the path of a .py file, or one of: {ours}.")
+    raise UserError(f"There is no script {name!r}. Give the path of a .py file, or one of: {ours}.")
 
 
 def alternatives(flags: list[str]) -> list[list[str]]:
@@ -148,7 +148,7 @@ def alternatives(flags: list[str]) -> list[list[str]]:
     choices = [[value.replace("\\,", ",") for value in re.split(r"(?<!\\),", word)] for word in words]
     for flag in (value.replace("_", "-") for values in choices for value in values):
         if flag in OURS:
-            raise Refusal(f"The sweep sets each run's {flag}. Use its own {OURS[flag]}, before the bare --.")
+            raise UserError(f"The sweep sets each run's {flag}. Use its own {OURS[flag]}, before the bare --.")
     return choices
 
 
@@ -161,7 +161,7 @@ def check_size(args: Args, lines: list[list[str]]) -> None:
     """`lines` are the flags of each script. The runs are counted without being listed."""
     size = len(args.envs) * len(args.seeds) * sum(math.prod(map(len, alternatives(line))) for line in lines)
     if size > MAX_RUNS:
-        raise Refusal(f"This sweep has {size:,} runs, and the limit is {MAX_RUNS:,}. Give fewer values, or split it.")
+        raise UserError(f"This sweep has {size:,} runs, and the limit is {MAX_RUNS:,}. Give fewer values, or split it.")
     if size > 500 * len(args.seeds):
         print(f"Checking the flags of {size:,} runs.", file=sys.stderr)
 
@@ -174,14 +174,14 @@ def ask_script(script: Path, lines: list[list[str]], use_gpus: bool) -> tuple[li
     try:
         reply = json.loads(done.stdout.splitlines()[-1])
     except (IndexError, ValueError):
-        raise Refusal(f"{script} cannot be loaded: {done.stderr.strip().rpartition(chr(10))[2]}") from None
+        raise UserError(f"{script} cannot be loaded: {done.stderr.strip().rpartition(chr(10))[2]}") from None
     for line, answer in zip(lines, reply["answers"], strict=True):
         if isinstance(answer, str):
-            raise Refusal(f"{script.name} {shlex.join(line)}: {answer}")
+            raise UserError(f"{script.name} {shlex.join(line)}: {answer}")
         for name in PATHS:
             value = answer.get(name)
             if value and not expand_path(value).exists() and not (name == "expert" and experts.is_importable(value)):
-                raise Refusal(f"{script.name} {shlex.join(line)}: {value} does not exist.")
+                raise UserError(f"{script.name} {shlex.join(line)}: {value} does not exist.")
     return reply["answers"], reply["gpus"]
 
 
@@ -209,7 +209,7 @@ def plan(args: Args, flags: list[str]) -> tuple[list[Job], int]:
     for script, own in entries:
         variants.setdefault(script, []).extend(expand([*own, *flags]))
     if len({script.stem for script in variants}) < len(variants):
-        raise Refusal("Two of the scripts have the same name, which their results would share. Rename one.")
+        raise UserError("Two of the scripts have the same name, which their results would share. Rename one.")
     jobs: dict[Path, Job] = {}
     for script, choices in variants.items():
         cases = list(itertools.product(args.envs, [[], *choices]))  # with no flags first, to compare the others with
@@ -227,7 +227,7 @@ def plan(args: Args, flags: list[str]) -> tuple[list[Job], int]:
                 job = Job([sys.executable, str(script), *ours, *chosen], folder, {**settings, "seed": seed}, code)
                 first = jobs.setdefault(folder, job).settings
                 if clash := [name.replace("_", "-") for name in first if first[name] != job.settings[name]]:
-                    raise Refusal(f"--{clash[0]} does not change training, so its values are one run. Give one.")
+                    raise UserError(f"--{clash[0]} does not change training, so its values are one run. Give one.")
     order = {seed: index for index, seed in enumerate(args.seeds)}
     placed = {job.folder: job for job in map(history.placed, jobs.values())}  # two copies of a set may find one run
     return sorted(placed.values(), key=lambda job: order[job.settings["seed"]]), gpus
@@ -271,7 +271,7 @@ def main(argv: list[str]) -> int:
     if not args.slurm:
         gpus = launch.visible_gpus(count)
         if (args.gpus or 0) > len(gpus):
-            raise Refusal(f"--gpus {args.gpus} is more than the {len(gpus)} that are visible here.")
+            raise UserError(f"--gpus {args.gpus} is more than the {len(gpus)} that are visible here.")
         gpus = gpus[: args.gpus]
         failed, stopped = launch.run_here(todo, min(args.workers or len(gpus) or 1, len(jobs)), gpus)
     else:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from envs.data.locations import find_set
-from envs.folders import UNKNOWN
+from fovea.formats import UNKNOWN
 from fovea.runs import FREE, Run, read_run
 from fovea.scripts import SCRIPTS
 from fovea.sweep import inputs
@@ -35,9 +35,7 @@ def objection(job: Job) -> str | None:
         return f"was trained by what is now {run.algo}.py"
     fork = script not in SCRIPTS.values()  # an upgrade changes our own scripts too, and must not discard their runs
     known = set(run.code.split("+")) - {UNKNOWN}
-    # A script that records no origin keeps a run whose preset has changed, and the sweep warns of that.
-    kept_preset = not run.origin("code") and job.differences()
-    if fork and known - {job.code} and not kept_preset:
+    if fork and known - {job.code}:
         return f"was trained by another version of {script.name}"
     if changed := inputs.changed(job, run):
         return f"was trained before the content of its {changed[0]} changed"

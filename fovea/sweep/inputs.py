@@ -2,12 +2,13 @@
 
 import functools
 
-from envs import cache, make_env, origins
+from envs import make_env, origins
 from envs.data.fingerprints import fingerprint
 from envs.data.locations import find_set, list_files
 from envs.data.overlays import PICTURE_SUFFIXES
-from envs.folders import UNKNOWN
 from envs.own import experts
+from envs.own.labelling import find_program
+from fovea.formats import UNKNOWN
 from fovea.runs import Run
 from fovea.sweep.launch import Job
 
@@ -42,7 +43,7 @@ def _present(job: Job, name: str) -> str | None:
 
 @functools.cache
 def _network(given: str, file: str) -> str | None:
-    return origins.file_hash(cache.find_program(given, file))
+    return origins.file_hash(find_program(given, file))
 
 
 @functools.cache

@@ -15,11 +15,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from envs import files
+from envs import UserError, files
 from envs.data import sets
-from fovea.runs import FREE, LOG, SLURM_JOB, SWEEP_NOTE, Refusal, Score, known_by_content, read_run
+from envs.machine import cores
+from envs.stopping import STOPPED
+from fovea.runs import FREE, LOG, SLURM_JOB, Score, known_by_content, read_run
 
-STOPPED = 130  # a script's exit status once it has saved on a signal
 WARNING_S = 120  # how long before its time limit a Slurm job is told to save
 MAX_REQUEUES = 100  # so that a job which makes no progress ends
 MAX_ARRAY = 1000  # within Slurm's default MaxArraySize
@@ -40,8 +41,6 @@ class Job:
         except ValueError:
             return set()
         given = {key: value for key, value in self.settings.items() if value is not None and not FREE.fullmatch(key)}
-        if config["format"] > 1:  # a device without bfloat16 trains in float32
-            given.pop("bf16", None)
         given["video_dir"] = self.settings.get("video_dir")
         return {key for key, value in given.items() if config.get(key, value) != value} - known_by_content(config)
 
@@ -67,12 +66,6 @@ class Job:
             return True
         return present_data(mode, self.settings.get("video_dir")) in (None, score.data_sha1)
 
-    def note_code(self) -> None:
-        """Copies of the first release's scripts do not record their own code."""
-        self.folder.mkdir(parents=True, exist_ok=True)
-        if self.code and not (self.folder / "config.json").exists():
-            files.write_json(self.folder / SWEEP_NOTE, {"format": files.FORMAT, "code": self.code})
-
     def slurm_id(self) -> str | None:
         file = self.folder / SLURM_JOB
         return file.read_text().strip() if file.exists() else None
@@ -94,10 +87,6 @@ def start(command: list[str], log: Path, **options: Any) -> subprocess.Popen:
 def environment(threads: int) -> dict[str, str]:
     """For torch and for Mesa's software renderer. What the user has set stands."""
     return {"OMP_NUM_THREADS": str(threads), "LP_NUM_THREADS": str(threads), "PYTHONUNBUFFERED": "1", **os.environ}
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @contextlib.contextmanager
@@ -139,7 +128,6 @@ def run_here(jobs: list[Job], workers: int, gpus: list[str]) -> tuple[list[Job],
                     job, busy = waiting.pop(0), [gpu for _, gpu in running.values()]
                     gpu = min(gpus, key=busy.count, default="")
                     try:  # in its own session, Ctrl-C reaches it once, through us
-                        job.note_code()
                         env = {**shared, "CUDA_VISIBLE_DEVICES": gpu}
                         running[start(job.command, job.folder / LOG, env=env, start_new_session=True)] = job, gpu
                         print(f"started   {job.folder}" + (f" on GPU {gpu}" if gpu else ""), flush=True)
@@ -175,7 +163,7 @@ def run_here(jobs: list[Job], workers: int, gpus: list[str]) -> tuple[list[Job],
 def squeue(*options: str) -> list[str]:
     done = subprocess.run(["squeue", "--noheader", "--array", *options], capture_output=True, text=True)
     if done.returncode:
-        raise Refusal(f"squeue failed, so there is no telling which jobs are queued: {done.stderr.strip()}")
+        raise UserError(f"squeue failed, so there is no telling which jobs are queued: {done.stderr.strip()}")
     return done.stdout.split()
 
 
@@ -215,7 +203,7 @@ def submit(jobs: list[Job], logs: Path, parameters: dict[str, Any]) -> None:
         import cloudpickle
         import submitit
     except ImportError:
-        raise Refusal("--slurm needs submitit. Run `pip install submitit`.") from None
+        raise UserError("--slurm needs submitit. Run `pip install submitit`.") from None
     cloudpickle.register_pickle_by_value(sys.modules[__name__])  # a node may have no fovea installed
 
     def body(command: list[str], log: Path) -> None:
@@ -225,14 +213,14 @@ def submit(jobs: list[Job], logs: Path, parameters: dict[str, Any]) -> None:
     executor.update_parameters(job_name="fovea", signal_delay_s=WARNING_S, stderr_to_stdout=True, **parameters)
     for part in (jobs[first : first + MAX_ARRAY] for first in range(0, len(jobs), MAX_ARRAY)):
         for job in part:
-            job.note_code()
+            job.folder.mkdir(parents=True, exist_ok=True)
         with on_signals(lambda: interrupted.append(True), signal.SIGINT):  # so that no job is left without its note
             try:
                 commands = [job.command for job in part]
                 log_files = [job.folder.absolute() / LOG for job in part]
                 submitted = executor.map_array(body, commands, log_files)
             except submitit.core.utils.FailedJobError as error:
-                raise Refusal(f"Slurm refused the jobs: {' '.join(str(error).split())}") from None
+                raise UserError(f"Slurm refused the jobs: {' '.join(str(error).split())}") from None
             for job, handle in zip(part, submitted, strict=True):
                 again = " again (the last attempt is in its log.txt)" if job.slurm_id() else ""
                 files.write_bytes(job.folder / SLURM_JOB, f"{handle.job_id}\n".encode())
@@ -247,5 +235,5 @@ def wait_for(jobs: list[Job]) -> None:
         time.sleep(POLL_S)
         try:
             jobs = queued(jobs)
-        except Refusal as error:  # a busy controller is no reason to give up
+        except UserError as error:  # a busy controller is no reason to give up
             print(f"warning: {error}", file=sys.stderr)
