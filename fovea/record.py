@@ -3,7 +3,7 @@
 import math
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,17 +11,16 @@ import numpy as np
 import tyro
 from tqdm import tqdm
 
-from envs import UserError, cache, demos, files, load_expert
+from envs import UserError, demos, files, load_expert
 from envs.data import locations
 from envs.demos.rig import Rig
 from envs.episodes import Episode
 from envs.own import experts
-from envs.stopping import on_stop_signals
+from envs.own.labelling import find_program
+from envs.stopping import on_signal
 
 if TYPE_CHECKING:  # it needs the demos extra
     from envs.demos.writer import Writer
-
-FPS = 10  # RMDB's steps a second. For other tasks it only sets how fast the videos play.
 
 
 @dataclass
@@ -41,15 +40,15 @@ class Args:
 
 def demonstrate(rig: Rig, expert: Callable, args: Args, rng: np.random.Generator) -> tuple[Episode, list[np.ndarray]]:
     """An episode, and its frames, joint positions and actions."""
-    episode = Episode(rig)
-    episode.begin(int(rng.integers(2**31)))
+    episode = Episode(rig, int(rng.integers(2**31)))
     steps = []
-    while not episode.over and episode.age < episode.max_steps:
+    end = math.inf
+    while not episode.over and episode.age < end:
         action = expert(episode.obs["state"][None])[0]
         steps.append((episode.obs["frames"], episode.obs["joints"], action))
         episode.step((action + rng.normal(0, args.noise, action.shape)).clip(-1, 1).astype(np.float32))
         if episode.success:
-            episode.max_steps = min(episode.max_steps, episode.age + args.after_success)
+            end = min(end, episode.age + args.after_success)
     return episode, [np.array(column) for column in zip(*steps, strict=True)]
 
 
@@ -61,7 +60,7 @@ def record(rig: Rig, expert: Callable, writer: "Writer", args: Args) -> None:
     try:
         for _ in tqdm(range(args.episodes), unit="episode", leave=False, disable=None):
             episode, columns = demonstrate(rig, expert, args, rng)
-            with on_stop_signals(stopped.set):  # a signal waits until the episode's files are all there
+            with on_signal(stopped.set):  # a signal waits until the episode's files are all there
                 writer.add(*columns)
                 played.append(episode)
             if stopped.is_set():
@@ -84,7 +83,7 @@ def own_action_repeat(expert: str | None) -> int | None:
     """That at which one of our experts was trained."""
     if not expert or experts.is_importable(expert):
         return None
-    return files.read_description(cache.find_program(expert, "policy.pt2")).get("action_repeat")
+    return files.read_description(find_program(expert, "policy.pt2")).get("action_repeat")
 
 
 def main(args: Args) -> Path:
@@ -100,17 +99,15 @@ def main(args: Args) -> Path:
             raise UserError(message)
     demos.check_extra()
     import eagle  # it imports torch, which takes seconds
-    from envs.demos.writer import Writer
+    from envs.demos.writer import for_rig
 
     settings = eagle.parse_args(["--env", args.env, "--preset", "quick"])
     env, repeat = settings.env, own_action_repeat(args.expert) or settings.action_repeat
-    task = {"format": files.FORMAT, "env": env, "action_repeat": repeat}
     with Rig(env, "train", args.seed, repeat, args.image_size, args.cameras) as rig:
         out.mkdir(parents=True, exist_ok=True)  # before the wait for an expert
-        options = {"env": env, "preset": "quick", "action-repeat": repeat, "seed": args.seed}
-        name = args.expert or cache.find_or_make("drqv2_expert", "policy.pt2", options, settings.device)
-        expert = load_expert(name, env, repeat, args.seed)
-        record(rig, expert, Writer(out, FPS, rig.cameras, rig.joint_names, rig.action_names, task), args)
+        flags = "env", "preset", "seed", "action_repeat", "device"  # eagle.py's, so that the two share an expert
+        name = args.expert or eagle.run_script("drqv2_expert", replace(settings, seed=args.seed), *flags)
+        record(rig, load_expert(name, env, repeat, args.seed), for_rig(out, rig), args)
     return out
 
 

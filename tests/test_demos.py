@@ -13,11 +13,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from conftest import ROOT
-from fovea import record
 
 from envs import UserError
 from envs.demos import open_demos, scoring, writer
 from envs.demos.rig import Rig
+from fovea import record
 
 STEPS = [(episode, step) for episode, length in enumerate(sets.LENGTHS) for step in range(length)]
 WRIST_1 = "videos/chunk-000/observation.images.wrist/episode_000001.mp4"
@@ -243,6 +243,7 @@ def test_frames_are_decoded_once_and_again_after_an_edit_or_damage():
     kept = snapshot(Path("runs"))
     assert (all_frames(root) == first).all()
     assert all(snapshot(Path("runs"))[file] == kept[file] for file in kept if file.suffix == ".frames")
+    assert {content[:8] for content, _ in kept.values()} == {(1).to_bytes(8, "little")}  # or stored caches are lost
     cut(next(Path("runs").rglob("*.frames")))
     edit_hdf5(root / "episode_10.hdf5", "observations/images/top", np.zeros_like)
     first[12:, 0] = 0

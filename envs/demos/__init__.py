@@ -6,12 +6,15 @@
 import importlib.util
 from pathlib import Path
 
+import numpy as np
+
 from envs.data.locations import expand
-from envs.demos.frames import Demonstrations
+from envs.demos.frames import Demonstrations, prefetched
+from envs.demos.rig import Rig
 from envs.demos.source import Choice, Source, episode_number
 from envs.errors import UserError
 
-__all__ = ["Demonstrations", "check_extra", "open_demos"]
+__all__ = ["Demonstrations", "check_extra", "open_demos", "prefetched", "record_random"]
 
 Names = tuple[str, ...] | None
 
@@ -36,6 +39,24 @@ def open_demos(
     source = _read(expand(path), choice)
     _check_skipped(source, choice)
     return Demonstrations(source, size, crops or (), bgr)
+
+
+def record_random(root: Path, episodes: int = 3, steps: int = 12, size: int = 64) -> Path:
+    """Writes a LeRobot set of rmdb_reach under random actions: enough to try or time a learner, with no expert."""
+    check_extra()
+    from envs.demos.writer import for_rig
+
+    with Rig("rmdb_reach", "train", 0, 1, size) as rig:
+        writer = for_rig(root, rig)
+        for _ in range(episodes):
+            obs, _ = rig.reset()
+            rows = []
+            for _ in range(steps):
+                action = rig.action_space.sample()
+                rows.append((obs["frames"], obs["joints"], action))
+                obs, *_ = rig.step(action)
+            writer.add(*map(np.array, zip(*rows, strict=True)))
+    return root
 
 
 def check_extra() -> None:

@@ -5,11 +5,15 @@ under runs/demos as a JPEG. A file there is one camera's part of one episode: it
 frames' offsets (all int64), and then the JPEGs.
 """
 
+import collections
 import functools
 import hashlib
+import itertools
 import re
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import cv2
 import numpy as np
@@ -22,8 +26,10 @@ from envs.demos.source import MEND, Footage, Recording, Source, find_key, listed
 from envs.errors import UserError
 
 CACHE = Path("runs", "demos")
+CACHE_FORMAT = 1  # it is part of each file's name, so another number has every set decoded again
 JPEG = (cv2.IMWRITE_JPEG_QUALITY, 95, cv2.IMWRITE_JPEG_SAMPLING_FACTOR, cv2.IMWRITE_JPEG_SAMPLING_FACTOR_444)
 Box = tuple[int, int, int, int]  # left, top, right, bottom
+Batch = TypeVar("Batch")
 
 
 class Demonstrations:
@@ -103,6 +109,15 @@ class Demonstrations:
         held_out = np.isin(self.episode, np.random.default_rng(0).permutation(episodes)[:count])
         return np.flatnonzero(~held_out), np.flatnonzero(held_out)
 
+    def chunks(self, steps: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
+        """The next actions, (steps, length, A), and which of them exist. Past an episode's end, its last repeats."""
+        ahead = steps[:, None] + np.arange(length)
+        last = self.ends[steps, None] - 1
+        return self.action[np.minimum(ahead, last)], ahead <= last
+
+    def episode_names(self, steps: np.ndarray) -> list[str]:
+        return [self.source.recordings[episode].name for episode in np.unique(self.episode[steps])]
+
     def decode(self) -> None:
         """The first pass. It goes on where it was stopped, and other runs share its result."""
         CACHE.mkdir(parents=True, exist_ok=True)
@@ -127,14 +142,14 @@ class Demonstrations:
         footage = recording.footage[self.keys[camera]]
         # The file's date counts here, since a fingerprint can miss an edit.
         source = self._content(footage.file), footage.file.stat().st_mtime_ns, recording.name, self.keys[camera]
-        name = repr((files.FORMAT, source, footage.selection, self.boxes[camera], self.size, self.bgr))
+        name = repr((CACHE_FORMAT, source, footage.selection, self.boxes[camera], self.size, self.bgr))
         file = CACHE / f"{hashlib.sha1(name.encode()).hexdigest()[:20]}.frames"
         count = len(recording.action)
         header = np.fromfile(file, "<i8", count + 3) if file.exists() else np.empty(0)
         if len(header) < count + 3 or header[-1] != file.stat().st_size:
             jpegs = self._encoded(footage, self.boxes[camera], recording.name)
             offsets = np.cumsum([8 * (count + 3), *map(len, jpegs)])
-            header = np.array([files.FORMAT, count, *offsets], "<i8")
+            header = np.array([CACHE_FORMAT, count, *offsets], "<i8")
             with files.replacing(file) as stream:
                 stream.writelines([header.tobytes(), *jpegs])
         return file.absolute(), header[2:]
@@ -148,6 +163,15 @@ class Demonstrations:
             small = np.asarray(Image.fromarray(frame).crop(box).resize((self.size,) * 2, Image.Resampling.BILINEAR))
             jpegs.append(cv2.imencode(".jpg", small if self.bgr else small[..., ::-1], JPEG)[1].tobytes())
         return jpegs
+
+
+def prefetched(make: Callable[[int], Batch], first: int) -> Iterator[Batch]:
+    """`make(first)`, `make(first + 1)` and so on. Threads decode the next four meanwhile."""
+    with ThreadPoolExecutor(4) as threads:
+        coming = collections.deque(threads.submit(make, number) for number in range(first, first + 4))
+        for number in itertools.count(first + 4):
+            coming.append(threads.submit(make, number))
+            yield coming.popleft().result()
 
 
 def _check_alike(recording: Recording, first: Recording) -> None:

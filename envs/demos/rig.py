@@ -9,10 +9,15 @@ import gymnasium as gym
 import numpy as np
 from tqdm import tqdm
 
-import envs
-from envs import episodes, films, gpu
+from envs import films, gpu, origins
+from envs.demos.frames import Demonstrations
+from envs.episodes import begin_test
 from envs.errors import UserError
+from envs.making import make_env, renderer_of
+from envs.modes import data_fingerprint, data_label
+from envs.series import Outcome, summary
 from envs.simulated import camera_names
+from envs.tasks import find_task
 
 # From each camera's frame and the joint positions to an action. A new one is made for each episode.
 Controller = Callable[[list[np.ndarray], np.ndarray], np.ndarray]
@@ -27,7 +32,7 @@ class Rig(gym.Wrapper):
     def __init__(
         self, task: str, mode: str, seed: int, action_repeat: int, size: int, cameras: Sequence[str] | None = None
     ) -> None:
-        with envs.make_env(task, pixels=False) as env:
+        with make_env(task, pixels=False) as env:
             model, _ = _simulation(env, task)
             own = [name or str(index) for index, name in enumerate(camera_names(model))]
         self.cameras = list(cameras or own[:3])
@@ -35,12 +40,13 @@ class Rig(gym.Wrapper):
             raise UserError(f"The model of {task} has no camera. Add one to it.")
         with contextlib.ExitStack() as opened:
             self.copies = [
-                opened.enter_context(envs.make_env(task, mode, seed, action_repeat, 1, image_size=size, camera=name))
+                opened.enter_context(make_env(task, mode, seed, action_repeat, 1, image_size=size, camera=name))
                 for name in self.cameras
             ]
             self._opened = opened.pop_all()
         super().__init__(self.copies[0])
         self.task = task
+        self.action_repeat = action_repeat
         model, _ = _simulation(self.env, task)
         joints = _robot_joints(model)
         self.joint_names = [model.joint(joint).name or str(joint) for joint in joints]
@@ -93,52 +99,55 @@ def _action_names(model: Any, task: str, count: int) -> list[str]:
     return names if len(set(names) - {""}) == len(names) == count else [f"action_{index}" for index in range(count)]
 
 
-def open_rig(args: Any, demos: Any, mode: str) -> Rig:
-    """The task, seen as in the demonstrations. Its unseeded resets follow from the run's seed."""
+def open_rig(demos: Demonstrations, task: str, mode: str) -> Rig:
+    """The task, seen as in the demonstrations."""
     recorded = demos.source.task
-    if recorded.get("env", args.env) != args.env:
+    if recorded.get("env", task) != task:
         raise UserError(f"These demonstrations are of {recorded['env']}. Give that as --env, or leave it out.")
     side = demos.shapes[0][0]
     if any(shape != (side, side) for shape in demos.shapes):
-        raise UserError(f"{args.env} has square frames of one size, and these demonstrations do not. Leave out --env.")
-    repeat = recorded.get("action_repeat") or envs.find_task(args.env).action_repeat
-    rig = Rig(args.env, mode, args.seed + episodes.EVALUATION_SEED, repeat, side, demos.cameras)
+        raise UserError(f"{task} has square frames of one size, and these demonstrations do not. Leave out --env.")
+    repeat = recorded.get("action_repeat") or find_task(task).action_repeat
+    rig = Rig(task, mode, 0, repeat, side, demos.cameras)
     own = len(rig.joint_names), gym.spaces.flatdim(rig.action_space)
     if own != (theirs := (demos.state.shape[1], demos.action.shape[1])):
         rig.close()
-        sizes = "{} has {} joints and {} actions, and the demonstrations {} and {}".format(args.env, *own, *theirs)
+        sizes = "{} has {} joints and {} actions, and the demonstrations {} and {}".format(task, *own, *theirs)
         raise UserError(f"{sizes}. Leave out --env.")
     return rig
 
 
-def checked_modes(args: Any, demos: Any) -> tuple[str, ...]:
-    """The modes to score, spelt properly. Each is opened, so that a mistake is found before training and not after."""
-    if args.env is None:
-        if args.eval_modes:
-            raise UserError("--eval-modes are those of a simulated task. Name it with --env.")
-        return ()
-    gpu.render_on(args.device)
-    task = envs.find_task(args.env)
-    modes = tuple(dict.fromkeys(map(task.mode, args.eval_modes or task.usual_modes())))
+def check_modes(demos: Demonstrations, task: str, modes: Sequence[str], device: str) -> None:
+    """Opens each mode, so that a mistake is found before training. Frames are then drawn on the card of `device`."""
+    gpu.render_on(device)
     for mode in modes:
-        open_rig(args, demos, mode).close()
-    return modes
+        open_rig(demos, task, mode).close()
 
 
-def evaluate(controller: Callable[[], Controller], args: Any, demos: Any, mode: str, film: Path) -> dict[str, Any]:
-    """Scores a mode in closed loop, and films the first episode from every camera."""
+def score(
+    controller: Callable[[], Controller],
+    demos: Demonstrations,
+    task: str,
+    mode: str,
+    seed: int,
+    episodes: int,
+    film: Path,
+) -> dict[str, Any]:
+    """A mode's test episodes in closed loop, with what they were measured on. The first is filmed from every camera."""
     seen = []
-    played: list[episodes.Episode] = []
-    with open_rig(args, demos, mode) as rig:
-        for _ in tqdm(range(args.eval_episodes), mode, unit="episode", leave=False, disable=None):
+    outcomes = []
+    with open_rig(demos, task, mode) as rig:
+        for number in tqdm(range(episodes), mode, unit="episode", leave=False, disable=None):
             act = controller()
-            episode = episodes.Episode(rig)
-            episode.begin(None)
+            episode = begin_test(rig, seed, number)
             while not episode.over:
-                if not played:
+                if number == 0:
                     seen.append(np.concatenate(episode.obs["frames"], axis=1))
                 episode.step(act(episode.obs["frames"], episode.obs["joints"]))
-            played.append(episode)
-        score = episodes.scores(played, rig)
+            outcomes.append(Outcome(number, episode.total, episode.success))
+        data = {"data": data_label(rig, episodes)}
+        if fingerprint := data_fingerprint(rig):
+            data["data_sha1"] = fingerprint
     films.write(film, seen, scale=2)
-    return score
+    origin = {"versions": origins.versions(), "renderer": renderer_of(task)}
+    return {**summary(outcomes), **data, "origin": origin}

@@ -1,15 +1,14 @@
 """Scores a policy where there is no robot: on held-out episodes, under visual changes that no training uses."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import cv2
 import numpy as np
 
-import envs
-from envs import scores
-from envs.demos import rig
 from envs.demos.frames import Demonstrations
+from envs.series import score_table
 
 
 def relit(frame: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -52,29 +51,41 @@ def spread(steps: np.ndarray, most: int) -> np.ndarray:
     return steps[np.linspace(0, len(steps) - 1, min(most, len(steps))).astype(int)]
 
 
-def report(
-    run: Any,
+def action_errors(
+    predict: Callable[[np.ndarray, np.ndarray], np.ndarray],
     demos: Demonstrations,
-    held_out: np.ndarray,
-    errors: dict[str, dict[str, float]],
-    controller: Callable[[], rig.Controller],
-) -> None:
-    """Ends a run: stores and prints the held-out steps' errors, and with --env each mode's closed-loop score."""
-    args = run.args
-    names = [demos.source.recordings[episode].name for episode in np.unique(demos.episode[held_out])]
-    if "held_out" in run.results:  # a finished run keeps its exported policy, and so that policy's errors
-        errors = run.results["held_out"]["errors"]
-    if errors:
-        print(f"\nmean absolute action error on {len(names)} held-out episodes")
-        print(f"{'':<18}{'robot units':>12}{'deviations':>12}")
-        for change, error in errors.items():
-            print(f"{change:<18}{error['robot_units']:12.4f}{error['deviations']:12.3f}")
-    if args.env and not run.results.get("eval"):  # the task is named only now
-        run.results |= {"env": args.env, "renderer": envs.renderer_of(args.env)}
-    run.caveats += demos.caveats()
-    notes = {"demonstrations": demos.description(), "held_out": {"episodes": names, "errors": errors}}
+    steps: np.ndarray,
+    batch_size: int,
+    mean: np.ndarray,
+    deviation: np.ndarray,
+) -> dict[str, dict[str, float]]:
+    """The mean absolute error of these steps' chunks under each change, and that of always giving the `mean` action.
 
-    def score(mode: str) -> dict[str, Any]:
-        return rig.evaluate(controller, args, demos, mode, run.dir / f"{mode}.mp4")
+    `predict` maps a batch of frames and states to chunks, (B, k, A). `deviation` is each action's in training.
+    """
+    if not len(steps):
+        return {}
+    predicted = {}
+    for change in CHANGES:
+        batches = np.array_split(steps, math.ceil(len(steps) / batch_size))
+        chunks = [predict(changed(demos.frames(some), some, change), demos.state[some]) for some in batches]
+        predicted[change] = np.concatenate(chunks)
+    recorded, inside = demos.chunks(steps, predicted["clean"].shape[1])
+    table = {}
+    for name, actions in (predicted | {"mean action": mean}).items():
+        errors = np.abs(actions - recorded)[inside]
+        table[name] = {"robot_units": float(errors.mean()), "deviations": float((errors / deviation).mean())}
+    return table
 
-    scores.report(run, score, None, action_repeat=demos.source.task.get("action_repeat"), **notes)
+
+def tables(held_out: dict[str, Any], scores: dict[str, dict[str, Any]], caveats: list[str]) -> str:
+    """The "errors" on the held-out "episodes", each mode's score in closed loop, and the caveats. Any may be empty."""
+    lines = []
+    if held_out["errors"]:
+        lines.append(f"\nmean absolute action error on {len(held_out['episodes'])} held-out episodes")
+        lines.append(f"{'':<18}{'robot units':>12}{'deviations':>12}")
+    for change, error in held_out["errors"].items():
+        lines.append(f"{change:<18}{error['robot_units']:12.4f}{error['deviations']:12.3f}")
+    if scores:
+        lines.append(score_table(scores))
+    return "\n".join([*lines, *(f"caveat: {caveat}" for caveat in caveats)])

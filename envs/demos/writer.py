@@ -15,8 +15,10 @@ import pyarrow.parquet as pq
 
 from envs import files
 from envs.demos.lerobot import COUNTERS, INFO
+from envs.demos.rig import Rig
 from envs.errors import UserError
 
+FPS = 10  # RMDB's steps a second. For other tasks it only sets how fast the videos play.
 CHUNK = 1000  # files to a folder
 DATA_PATH = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
 VIDEO_PATH = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"
@@ -104,6 +106,12 @@ class Writer:
         file = self.root / name
         file.parent.mkdir(parents=True, exist_ok=True)
         return file
+
+
+def for_rig(root: Path, rig: Rig) -> Writer:
+    """For the episodes of a simulated task, in which a policy that learns from them can then be scored."""
+    task = {"format": files.FORMAT, "env": rig.task, "action_repeat": rig.action_repeat}
+    return Writer(root, FPS, rig.cameras, rig.joint_names, rig.action_names, task)
 
 
 class Statistics:
