@@ -1,50 +1,65 @@
 """VAI: the policy sees only the foreground, through a masker that needs no labels.
 
 Wang, Lian and Yu, "Unsupervised Visual Attention and Invariance for Reinforcement Learning", 2021.
-SAC's equations are numbered as in svea.py.
 
-Stage 1 learns keypoints from a random policy's frames, and what lies around them is called
-foreground. Stage 2 pastes that foreground before new backgrounds, and trains a small masker to find
-it again. Stage 3 is RAD (rad.py) on masked frames. The masker is part of the deployed policy.
-Look at masks.png before stage 3 has run for long: --keypoints and --threshold depend on the task.
+Stage 1 learns keypoints from a random policy's frames, and calls what lies around them foreground.
+Stage 2 trains a small masker to find that foreground before new backgrounds. Stage 3 is rad.py
+behind the masker. Look at panel.png early, since --keypoints and --threshold depend on the task.
 
     python baselines/vai.py --env walker_stand    # run it again to resume
-
-Part 1 is the paper: you can stop after `main`. Part 2 is our additions, and Part 3 housekeeping.
 """
 
 import copy
-import functools
+import fnmatch
+import hashlib
 import json
 import math
 import os
-import shutil
+import re
 import sys
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, replace
+from importlib import import_module
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
+import numpy as np
+import torch
+import torch.nn.functional as F
 import tyro
+from tensordict.nn import CudaGraphModule
+from torch import Tensor, nn
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+
+import envs
+from envs import UserError, blaming, files, machine, origins, panels
+from envs.stopping import STOP, exiting, on_signal
 
 
 @dataclass
 class Args:
-    """VAI. A flag overrides the preset. Those marked "ours" are not in the paper."""
+    """VAI. A flag overrides the preset."""
 
-    # The run
     env: str = "walker_walk"  # task, as listed by `python -m envs list`, or a gymnasium id
     seed: int = 0  # seeds the networks, the episodes and every random draw
     preset: Literal["auto", "paper", "quick", "smoke"] = "auto"  # auto: paper on a GPU, else quick
     device: str = "auto"  # cpu, cuda or cuda:N
     run_dir: str | None = None  # the run's folder; by default under runs/, named for the settings
 
-    # The paper: soft actor-critic, with svea.py's settings
-    total_steps: int = 500_000  # agent steps
+    # The environments
+    num_envs: int = 16  # environments side by side; the paper has one
     action_repeat: int = 4  # simulator frames to an agent step
     frame_stack: int = 3  # frames in an observation
-    start_steps: int = 1000  # steps of uniformly random actions, followed by as many updates
+    image_size: int = 100  # side of a frame in pixels, before the crop
+    camera: str | None = None  # a camera's name or number; by default the task's
+
+    # Soft actor-critic (DMC-GB's settings)
+    total_steps: int = 500_000  # agent steps, over all environments
+    start_steps: int = 1000  # steps of uniformly random actions, whose updates come after them
+    update_every: int = 1  # steps to an update
     batch_size: int = 128  # transitions to an update
     buffer_size: int = 500_000  # steps that the replay keeps
     lr: float = 1e-3  # the actor's and the critic's learning rate
@@ -53,42 +68,38 @@ class Args:
     encoder_tau: float = 0.05  # and its convolutions and projection
     temperature: float = 0.1  # α, the entropy's weight, at first
     temperature_lr: float = 1e-4  # the learning rate of its logarithm
-    encoder: Literal["dmcgb", "small"] = "dmcgb"  # small is ours
-    conv_layers: int = 4  # of the dmcgb encoder
+    conv_layers: int = 4  # convolutions in the dmcgb encoder
     feature_dim: int = 100  # width of the projections
     hidden_dim: int = 1024  # width of the layers after them
-    fast_render: bool = False  # ours: coarser shapes and shadows, but in the final evaluation
 
-    # The paper: the keypoints, the masker and the crop
-    margin: int = 16  # a crop is this many pixels smaller than a frame
-    overlay_dir: str | None = None  # pictures; by default Places365 if downloaded, else generated
+    # The keypoints, the masker and the crop
     stages: Literal[2, 3] = 3  # 2 stops once masker.pt2 is written, before any RL
     random_steps: int = 5000  # steps of a random policy, which are all that stages 1 and 2 see
     stage_updates: int = 3000  # in each of the two
     stage_batch_size: int = 64  # pairs to an update of stage 1; stage 2 has thrice as many frames
-    keypoints: int = 24  # K; too many are safer than too few
+    keypoints: int = 24  # too many are safer than too few
     keypoint_channels: int = 32  # width of the keypoint networks' first layers
     threshold: float = 0.35  # a pixel is foreground if the keypoints brighten it by more
+    overlay_dir: str | None = None  # pictures; by default Places365 if downloaded, else generated
+    overlay_count: int = 65_536  # pictures that are drawn from there
+    margin: int = 16  # a crop is this many pixels smaller than a frame
 
-    # Checkpoints, evaluation and speed
-    checkpoint_every: int = 10_000  # steps between checkpoints
-    eval_every: int = 10_000  # steps between short evaluations; 0 for none
-    eval_short_episodes: int = 2  # episodes a mode in a short evaluation
+    # Ours, for learning within a CPU's budget. `paper` leaves them off.
+    encoder: Literal["dmcgb", "small"] = "dmcgb"  # DMC-GB's convolutions, or three strided ones
+    n_step: int = 1  # rewards summed before bootstrapping
+    layer_norm: bool = False  # LayerNorm in the actor's and the critic's hidden layers
+    lr_decay: bool = False  # their learning rate falls along a cosine
+
+    # Speed, checkpoints and evaluation
+    compile: bool = True  # torch.compile the losses
+    bf16: bool = True  # train the convolutions in bfloat16, if the device has it
+    fast_render: bool = False  # coarser shapes and shadows, but in the final evaluation
+    checkpoint_every: int = 50_000  # steps between checkpoints
+    eval_every: int = 100_000  # steps between short evaluations, for the curves; 0 for none
     eval_modes: tuple[str, ...] = ("train", "color_easy", "color_hard", "video_easy", "video_hard")
     """modes to score"""
     eval_episodes: int = 30  # episodes a mode in the final evaluation
     video_dir: str | None = None  # clips for the video modes, in place of the benchmark's
-    compile: bool = False  # torch.compile the main losses, with CUDA graphs on a GPU
-    bf16: bool = False  # train the policy's convolutions in bfloat16
-
-    # Part 2: faster learning
-    n_step: int = 1  # ours: rewards summed before bootstrapping
-    layer_norm: bool = False  # ours: LayerNorm in the actor's and the critic's hidden layers
-    lr_decay: bool = False  # ours: their learning rate falls along a cosine
-
-    # The view, and logging
-    image_size: int = 100  # side of a frame in pixels, before the crop
-    camera: str | None = None  # a camera's name or number; by default the task's
     track: bool = False  # also log to Weights & Biases
 
 
@@ -97,472 +108,342 @@ PRESETS: dict[str, dict[str, Any]] = {
     "* finger_*": dict(action_repeat=2, conv_layers=11),
     "* cartpole_*": dict(action_repeat=8, keypoints=12),
     "quick *": dict(
-        total_steps=30_000, start_steps=500, batch_size=32, lr=7e-4, gamma=0.97, tau=0.05,
-        encoder_tau=0.1, temperature=0.2, encoder="small", feature_dim=64, hidden_dim=256,
-        n_step=3, layer_norm=True, lr_decay=True, fast_render=True, checkpoint_every=1000,
-        eval_short_episodes=1, eval_episodes=25, image_size=92, margin=8,
-        random_steps=1000, stage_updates=600, stage_batch_size=8, keypoints=12,
-        keypoint_channels=8),
+        num_envs=2, total_steps=30_000, start_steps=500, batch_size=32, lr=7e-4, gamma=0.97,
+        tau=0.05, encoder_tau=0.1, temperature=0.2, feature_dim=64, hidden_dim=256,
+        overlay_count=8192, encoder="small", n_step=3, layer_norm=True, lr_decay=True,
+        fast_render=True, checkpoint_every=1000, eval_every=10_000, image_size=92,
+        eval_modes=("train", "color_hard", "video_hard"), eval_episodes=25, random_steps=1000,
+        stage_updates=600, stage_batch_size=8, keypoints=12, keypoint_channels=8, margin=8),
     "quick walker_stand": dict(total_steps=20_000),
     "quick walker_walk": dict(total_steps=45_000),
     "quick cartpole_*": dict(total_steps=24_000, gamma=0.95, n_step=2),
     "smoke *": dict(
-        total_steps=30, action_repeat=100, start_steps=8, batch_size=4, encoder="small",
-        hidden_dim=32, fast_render=True, checkpoint_every=12, eval_every=20, eval_short_episodes=1,
-        eval_modes=("train", "color_hard", "video_hard"), eval_episodes=1,
-        random_steps=12, stage_updates=3, stage_batch_size=2, keypoints=2,
-        keypoint_channels=2),
-    "* rmdb_*": dict(action_repeat=1, frame_stack=1,
-                     eval_modes=("train", "test1", "test2", "test3", "test4", "test5")),
-    "* dogb_*": dict(action_repeat=1, frame_stack=1, buffer_size=100_000, image_size=144,
-                     eval_modes=("train", "backgrounds", "scenarios")),
+        num_envs=1, action_repeat=100, total_steps=30, start_steps=8, batch_size=4, hidden_dim=32,
+        overlay_count=8, encoder="small", compile=False, fast_render=True, checkpoint_every=12,
+        eval_every=20, eval_modes=("train", "color_hard", "video_hard"), eval_episodes=1,
+        random_steps=12, stage_updates=3, stage_batch_size=2, keypoints=2, keypoint_channels=2),
+    "* rmdb_*": dict(
+        action_repeat=1, frame_stack=1,
+        eval_modes=("train", "test1", "test2", "test3", "test4", "test5")),
+    "* dogb_*": dict(
+        action_repeat=1, frame_stack=1, buffer_size=100_000, image_size=144,
+        eval_modes=("train", "backgrounds", "scenarios")),
     "* *:*": dict(action_repeat=1),  # a gymnasium environment
-    "quick dogb_*": dict(image_size=136, action_repeat=4),
+    "quick dogb_*": dict(action_repeat=4, image_size=136),
     "smoke rmdb_*": dict(action_repeat=5, eval_modes=("train", "test1")),
     "smoke dogb_*": dict(action_repeat=50),
 }  # fmt: skip
 
-try:
-    from envs import UserError, flags
-except ImportError as error:
-    raise SystemExit(f"error: {error}. Install fovea, or rename your own `envs`.") from None
-
-SCRIPT = flags.Script(__file__, Args, PRESETS)
-if __name__ == "__main__" and {"-h", "--help"} & set(sys.argv):
-    tyro.cli(Args, default=SCRIPT.help_values())  # before the seconds that importing torch takes
-
-import numpy as np
-import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
-from torch.export import Dim
-from torch.optim import Optimizer
-from torch.utils.tensorboard import SummaryWriter
-from tqdm import tqdm
-
-import envs
-from envs import Overlays, episodes, files, gpu, limits, masks, panels
-from envs.episodes import Episode
-from envs.files import FORMAT
-from envs.folders import Folder
-from envs.limits import check_learner
-from envs.data.overlays import overlay_source, warn_of_skipped
-from envs.scores import report
-from envs.stopping import STOP, exiting, on_stop_signals
-
 Tensors = dict[str, Tensor]
 
-# ======================================= Part 1: the paper ========================================
-# Images are (B, 3 * frames, H, W) in [0, 1].
+# ------------------------------------------- The method -------------------------------------------
+# A batch's observations are stacks of K frames, (B, K, 3, H, W), in [0, 1].
 
 
-def transported(source: Tensor, target: Tensor, source_heat: Tensor, target_heat: Tensor) -> Tensor:
-    """Stage 1: each keypoint erases the source's features at both places, and adds the target's."""
-    for was, now in zip(source_heat.split(1, dim=1), target_heat.split(1, dim=1), strict=True):
-        source = ((1 - was) * (1 - now)) * source + now * target
-    return source
+class SAC(nn.Module):
+    """The actor and the critic share convolutions, which only the critic's loss trains."""
 
-
-def transport_loss(model: "Transporter", source: Tensor, target: Tensor) -> Tensor:
-    """Only what moved has to be carried over, so the keypoints come to lie on it."""
-    with torch.no_grad():
-        source_features, source_heat = model.features(source), model.heat(source, 0.1)
-    target_features, target_heat = model.features(target), model.heat(target, 0.1)
-    features = transported(source_features, target_features, source_heat, target_heat)
-    return F.mse_loss(model.decode(features, target.shape[-1]), target)
-
-
-@torch.no_grad()
-def foreground(model: "Transporter", frames: Tensor, threshold: float) -> Tensor:
-    """Stage 2's labels: what the features near the keypoints add to the decoder's own picture."""
-    features = model.features(frames) * model.heat(frames, 0.25).amax(dim=1, keepdim=True)
-    size = frames.shape[-1]
-    added = model.decode(features, size) - model.decode(torch.zeros_like(features[:1]), size)
-    return added.amax(dim=1, keepdim=True) > threshold
-
-
-def masker_loss(masker: "Masker", scene: Tensor, clean: Tensor, label: Tensor) -> Tensor:
-    """Stage 2: losing foreground costs 15 times as much as keeping background."""
-    with torch.no_grad():
-        wanted = masker.encode(clean * label)
-    features = masker.encode(scene)
-    error = masker.decode(features, scene.shape[-1]) - label
-    mask_loss = (error.relu().square() + 15 * (-error).relu().square()).mean()
-    return mask_loss + F.mse_loss(features, wanted) / 2
-
-
-def critic_loss(q: Tensor, target: Tensor) -> Tensor:
-    """The sum of the two heads' mean squared errors."""
-    return (q - target[:, None]).square().mean(dim=0).sum()
-
-
-def soft_target(
-    reward: Tensor, discount: Tensor, next_q: Tensor, next_log_prob: Tensor, alpha: Tensor
-) -> Tensor:
-    """Eq. 7 and 8: the reward plus the next state's soft value, by the smaller target head."""
-    return reward + discount * (next_q.amin(dim=1) - alpha * next_log_prob)
-
-
-def soft_actor_loss(q: Tensor, log_prob: Tensor, alpha: Tensor) -> Tensor:
-    """Eq. 9."""
-    return (alpha * log_prob - q.amin(dim=1)).mean()
-
-
-def temperature_loss(alpha: Tensor, log_prob: Tensor, action_dim: int) -> Tensor:
-    """Raises the temperature while the entropy is below its target, -action_dim."""
-    return (alpha * (action_dim - log_prob.detach())).mean()
-
-
-class PlainSAC(nn.Module):
-    """`size` is the side of the networks' input, and `view` makes that input when acting."""
-
-    def __init__(self, size: int, action_dim: int, args: Args, view: nn.Module) -> None:
+    def __init__(self, size: int, action_dim: int, args: Args) -> None:
         super().__init__()
         self.args = args
-        self.view = view
-        self.critic, self.actor = critic_and_actor(size, action_dim, args)
-        self.target = copy.deepcopy(self.critic).requires_grad_(False)
+        self.encoder = Convolutions(size - args.margin, args)
+        self.critic = Critic(self.encoder.outputs, action_dim, args).apply(orthogonal_init)
+        self.actor = Actor(self.encoder.outputs, action_dim, args).apply(orthogonal_init)
+        self.target_encoder = copy.deepcopy(self.encoder).requires_grad_(False)
+        self.target_critic = copy.deepcopy(self.critic).requires_grad_(False)
         self.log_alpha = nn.ParameterList([torch.tensor(math.log(args.temperature))])
-        self.to(args.device)
-        self.optimizers = {"critic": adam(self.critic, args.lr), "actor": adam(self.actor, args.lr)}
+        self.transporter = Transporter(size, args.keypoints, args.keypoint_channels)
+        self.masker = Masker(size)
+        self.to(args.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.optimizers = {"critic": adam(nn.ModuleList([self.encoder, self.critic]), args.lr)}
+        self.optimizers["actor"] = adam(self.actor, args.lr)
         self.optimizers["temperature"] = adam(self.log_alpha, args.temperature_lr, beta1=0.5)
+        self.optimizers["stages"] = adam(nn.ModuleList([self.transporter, self.masker]), 1e-3)
         self.losses = {"critic": compiled(self.critic_losses, args)}
         self.losses["actor"] = compiled(self.actor_losses, args)
+        self.losses["transporter"] = compiled(self.transporter_loss, args)
+        self.losses["masker"] = compiled(self.masker_loss, args)
 
-    def update(self, batch: Tensors, number: int) -> Tensors:
-        """The actor, α and the target move at every second update."""
-        metrics = self.losses["critic"](batch)
-        descend(self.optimizers["critic"], metrics["losses/critic"])
-        if number % 2 == 0:
-            metrics |= self.losses["actor"](batch["obs"])
-            both = metrics["losses/actor"] + metrics["losses/temperature"]  # they share no weights
-            descend(self.optimizers["actor"], both, self.optimizers["temperature"])
-            soft_update(self.target.convs, self.critic.convs, self.args.encoder_tau)
-            soft_update(self.target.projection, self.critic.projection, self.args.encoder_tau)
-            soft_update(self.target.heads, self.critic.heads, self.args.tau)
-        return metrics
+    def encode(self, encoder: nn.Module, frames: Tensor) -> Tensor:
+        with autocast(self.args):  # only here: values need more digits than bfloat16 has
+            return encoder(frames).float()
 
-    @torch.no_grad()
-    def targets(self, batch: Tensors) -> Tensor:
-        action, log_prob = squashed_gaussian(*self.actor(self.critic.convs(batch["next_obs"])))
-        next_q = self.target(batch["next_obs"], action)
-        discount = self.args.gamma ** batch["steps"] * ~batch["terminated"]
-        return soft_target(batch["reward"], discount, next_q, log_prob, self.log_alpha[0].exp())
+    def transporter_loss(self, batch: Tensors) -> Tensor:
+        """Stage 1: only what moved has to be carried over, so the keypoints come to lie on it."""
+        with torch.no_grad():
+            features, source_heat = self.transporter.encode(batch["source"], sigma=0.1)
+        target_features, target_heat = self.transporter.encode(batch["target"], sigma=0.1)
+        for was, now in zip(source_heat.split(1, dim=1), target_heat.split(1, dim=1), strict=True):
+            features = (1 - was) * (1 - now) * features + now * target_features
+        return F.mse_loss(self.transporter.decoder(features), batch["target"])
 
-    def critic_losses(self, batch: Tensors) -> Tensors:
-        target = self.targets(batch)
-        q = self.critic(batch["obs"], batch["action"])
-        return {"losses/critic": critic_loss(q, target), "charts/target_q": target.mean()}
+    def masker_loss(self, batch: Tensors) -> Tensor:
+        """Stage 2: losing foreground costs 15 times as much as keeping background."""
+        with torch.no_grad():
+            wanted = self.masker.encode(batch["clean"] * batch["label"])
+        features = self.masker.encode(batch["scene"])
+        error = self.masker.decoder(features) - batch["label"]
+        mask_loss = (error.relu().square() + 15 * (-error).relu().square()).mean()
+        return mask_loss + F.mse_loss(features, wanted) / 2
 
-    def actor_losses(self, obs: Tensor) -> Tensors:
-        with torch.no_grad():  # the actor's gradient stops at the convolutions
-            features = self.critic.convs(obs)
-        action, log_prob = squashed_gaussian(*self.actor(features))
-        q = self.critic.from_features(features, action)
-        alpha = self.log_alpha[0].exp()
-        return {
-            "losses/actor": soft_actor_loss(q, log_prob, alpha.detach()),
-            "losses/temperature": temperature_loss(alpha, log_prob, action.shape[1]),
-            "charts/temperature": alpha,
-            "charts/entropy": -log_prob.mean(),
-        }
-
-    def explore(self, pixels: Tensor) -> Tensor:
-        return squashed_gaussian(*self.actor(self.critic.convs(self.view(to_unit(pixels)))))[0]
-
-    def policy(self) -> "MeanPolicy":
-        return MeanPolicy(nn.Sequential(self.view, self.critic.convs), self.actor)
-
-
-class VAI(PlainSAC):
-    def __init__(self, size: int, action_dim: int, args: Args) -> None:
-        masker = Masker()
-        view = nn.Sequential(masker, CenterCrop(args.margin))
-        super().__init__(size - args.margin, action_dim, args, view)
-        self.masker = masker
-        self.transporter = Transporter(args.keypoints, args.keypoint_channels)
-        self.pretrained = nn.Buffer(torch.tensor(0))  # updates of stages 1 and 2 so far
-        to_device(self, args.device)
-        self.optimizers["transporter"] = adam(self.transporter, 1e-3)
-        self.optimizers["masker"] = adam(self.masker, 1e-3)
-
-    def learn(self, replay: "Replay", step: int) -> tuple[Tensors, tuple[Tensor, ...]]:
-        """Stage 3 is RAD on frames that were masked when they were stored."""
-        batch = cropped_batch(replay, self.args)
-        batch |= {key: speckled(batch[key]) for key in ("obs", "next_obs")}
-        return self.update(batch, step), (batch["obs"],)
-
-    def explore(self, pixels: Tensor) -> Tensor:
-        features = self.critic.convs(speckled(self.view(to_unit(pixels))))
-        return squashed_gaussian(*self.actor(features))[0]
-
-    def masked(self, frames: Tensor) -> Tensor:
-        return (255 * self.masker(to_unit(frames))).round().byte()
+    def update_stage(self, batch: Tensors) -> Tensors:
+        with autocast(self.args):
+            loss = self.losses["masker" if "label" in batch else "transporter"](batch)
+        self.optimizers["stages"].param_groups[0]["lr"] = batch["lr"]
+        descend(self.optimizers["stages"], loss)  # a network with no gradient stays as it is
+        return {"stage": loss.detach()}
 
     def shown_mask(self, pixels: Tensor) -> Tensor:
-        return self.masker.masks(to_unit(pixels))
+        return self.masker.masks(pixels.unflatten(1, (-1, 3)) / 255)[:, :, 0]
+
+    @torch.no_grad()
+    def td_target(self, batch: Tensors) -> Tensor:
+        """Eq. 7 and 8: the reward plus the next state's soft value, by the smaller target head."""
+        features = self.encode(self.encoder, batch["next_obs"])
+        action, log_prob = squashed_gaussian(*self.actor(features))
+        next_q = self.target_critic(self.encode(self.target_encoder, batch["next_obs"]), action)
+        value = next_q.amin(dim=1) - self.log_alpha[0].exp() * log_prob
+        return batch["reward"] + batch["discount"] * value
+
+    def critic_losses(self, batch: Tensors) -> Tensors:
+        """Eq. 5: both heads' squared errors."""
+        target = self.td_target(batch)
+        q = self.critic(self.encode(self.encoder, batch["obs"]), batch["action"])
+        loss = (q - target[:, None]).square().sum(dim=1).mean()
+        return {"critic": loss, "target_q": target.mean()}
+
+    def actor_losses(self, batch: Tensors) -> Tensors:
+        with torch.no_grad():
+            features = self.encode(self.encoder, batch["obs"])
+            alpha = self.log_alpha[0].exp()
+        action, log_prob = squashed_gaussian(*self.actor(features))
+        loss = (alpha * log_prob - self.critic(features, action).amin(dim=1)).mean()  # Eq. 9
+        return {"actor": loss, "alpha": alpha, "entropy": -log_prob.mean().detach()}
+
+    def update_critic(self, batch: Tensors) -> Tensors:
+        losses = self.losses["critic"](batch)
+        self.optimizers["critic"].param_groups[0]["lr"] = batch["lr"]
+        descend(self.optimizers["critic"], losses["critic"])
+        return {name: loss.detach() for name, loss in losses.items()}
+
+    def update_actor(self, batch: Tensors) -> Tensors:
+        """With it move the targets, and α, which rises while the entropy is below -action_dim."""
+        losses = self.losses["actor"](batch)
+        self.optimizers["actor"].param_groups[0]["lr"] = batch["lr"]
+        descend(self.optimizers["actor"], losses["actor"])
+        surplus = losses["entropy"] + batch["action"].shape[1]
+        losses["temperature"] = self.log_alpha[0].exp() * surplus
+        descend(self.optimizers["temperature"], losses["temperature"])
+        soft_update(self.target_encoder, self.encoder, self.args.encoder_tau)
+        soft_update(self.target_critic.projection, self.critic.projection, self.args.encoder_tau)
+        soft_update(self.target_critic.heads, self.critic.heads, self.args.tau)
+        return {name: loss.detach() for name, loss in losses.items()}
 
 
 def main(args: Args) -> None:
-    args = prepare(check_learner(check_crop(check_stages(args))))
-    env = episodes.training_env(args)
-    pixels = env.reset()[0]["pixels"]
-    no_action = np.zeros_like(env.action_space.sample())
-    overlays = overlay_source(args, pixels.shape[-1])
-    agent = VAI(pixels.shape[-1], len(no_action), args)
-    policy = agent.policy()
-    outcome = dict(action=no_action, reward=np.float32(0), terminated=False)
-    replay = Replay(args, frame=pixels[-3:], **outcome)
-    episode = Episode(env)
-    parts = {"networks": agent, **agent.optimizers, "episode": episode}
-    run = Run(args, parts, replay, overlay=overlays)
-    pretrain(run, agent, env, overlays)  # stages 1 and 2
-    if args.stages == 2:
-        return stop_at_masker(run, agent, env, pixels)
+    args = prepare(args)
+    with make_envs(args) as env, Run(args, env) as run:
+        size = env.single_observation_space["pixels"].shape[-1]
+        agent = SAC(size, env.single_action_space.shape[0], args)
+        pictures, source = envs.load_pictures(args.overlay_dir, args.overlay_count, size, args.seed)
+        run.config |= source
+        update_critic = graphed(agent.update_critic, args)
+        update_actor = graphed(agent.update_actor, args)
+        view = nn.Sequential(agent.masker, nn.ZeroPad2d(-args.margin // 2))  # the middle crop
+        explorer = Policy(nn.Sequential(view, Speckles(), agent.encoder), agent.actor, explore=True)
+        policy = Policy(nn.Sequential(view, agent.encoder), agent.actor)
+        replay = Replay(args, row_bytes=3 * size**2)
+        obs = run.begin(replay, {}, networks=agent, **agent.optimizers)
+        if run.progress.setdefault("stage", 1) < 3:
+            pretrain(run, agent, torch.from_numpy(pictures))
+        if args.stages == 2:
+            return run.export_as("masker", agent.masker, torch.zeros(2, 3, size, size), "masker")
 
-    def store(**outcome: Any) -> None:
-        replay.add(episode.age, frame=act(agent.masked, episode.frame, args.device), **outcome)
+        for step in run.steps():
+            if step <= args.start_steps:
+                action = (2 * torch.rand(env.action_space.shape) - 1).numpy()
+            else:
+                action = act(explorer, obs["pixels"])
+            arrival = {name: obs[name] for name in ("age", "reward", "terminated")}
+            masked = act(agent.masker, obs["pixels"][:, -3:] / np.float32(255))
+            replay.add(**arrival, frame=(255 * masked).round().astype(np.uint8), action=action)
 
-    for step in run.steps():
-        for number in updates_due(run):  # one for each step taken, once the random steps are over
-            if args.lr_decay:
-                decay_rates(agent.optimizers, number / args.total_steps)
-            metrics, views = agent.learn(replay, number)
-            draw_panel(run, *views)
-            run.log_update(metrics)
+            # A GPU works through these updates while the environments step.
+            for number in run.updates(backlog=args.start_steps // args.update_every):
+                batch = sample_batch(replay, step, args)
+                losses = update_critic(batch)
+                if number % 2 == 0:
+                    losses |= update_actor(batch)
+                run.log_losses(losses)
+            obs, _, terminated, truncated, info = env.step(action)
 
-        if episode.over:
-            episode.begin(int(torch.randint(2**31, ())))
-            store()
-        if step <= args.start_steps:
-            action = (2 * torch.rand(len(no_action)) - 1).numpy()
-        else:
-            action = act(agent.explore, episode.obs["pixels"], args.device)
-        reward, terminated = episode.step(action)
-        store(action=action, reward=reward, terminated=terminated)
-        if episode.over:
-            run.log_return("episodic_return", episode.total, episode.success)
-        if args.eval_every and step % args.eval_every == 0:
-            short_evaluation(run, policy)
+            for index in np.flatnonzero(terminated | truncated):
+                run.log_score("episodic_return", info["score"][index])
+            for mode in args.eval_modes if run.due(args.eval_every) else ():
+                run.log_score(f"eval_{mode}", evaluate(policy, env, mode, episodes=2))
 
-    env.close()
-    run.caveats += mask_caveats(agent.shown_mask, policy, args)
-    final_evaluation(run, policy, pixels, overlays)
+        run.export_as("policy", policy, torch.from_numpy(obs["pixels"][[0, 0]]), "pixels")
+        masks = copy.deepcopy(agent.masker).cpu().eval().requires_grad_(False).masks
+        run.results["mask"], run.results["caveats"] = envs.score_mask(
+            lambda x: masks(torch.from_numpy(x)).numpy(), lambda x: act(policy, x), env, "pixels"
+        )
+        for mode in args.eval_modes:
+            film = run.dir / f"{mode}.mp4"
+            run.report(mode, evaluate(policy, env, mode, args.eval_episodes, film))
+        print(envs.score_table(run.results["eval"], run.results["caveats"]))
 
 
-# ----------------------------------------- Stages 1 and 2 -----------------------------------------
-
-
-def pretrain(run: "Run", agent: VAI, env: Any, overlays: Overlays) -> None:
-    """Trains the keypoints and then the masker, and freezes it. A stopped run goes on from here."""
-    args = run.args
-    done = int(agent.pretrained)
-    if done < 2 * args.stage_updates:
-        frames, ends = random_frames(env, args)
-        labels = functools.cache(lambda: label_all(agent, frames))  # once stage 1 has ended
-        updates = tqdm(range(done, 2 * args.stage_updates), "stages 1 and 2", mininterval=10)
-        with on_stop_signals(STOP.set):
-            started = time.monotonic() - run.seconds
-            for number in updates:
-                stage, update = divmod(number, args.stage_updates)
-                if stage == 0:
-                    loss = transport_loss(agent.transporter, *frame_pairs(frames, ends, args))
-                else:
-                    pool = current_pool(overlays, 3 * update * args.stage_batch_size, args.device)
-                    loss = masker_loss(agent.masker, *new_scenes(frames, labels(), pool, args))
-                optimizer = agent.optimizers["masker" if stage else "transporter"]
-                optimizer.param_groups[0]["lr"] = 1e-3 * 0.95 ** (update // 200)
-                descend(optimizer, loss)
-                agent.pretrained.add_(1)
-                run.seconds = time.monotonic() - started
-                if number % 1000 == 500:
-                    run.save()
-                if STOP.is_set():
-                    run.stop()
-        draw_stages(run, agent, *new_scenes(frames, labels(), pool, args))
+def pretrain(run: "Run", agent: SAC, pictures: Tensor) -> None:
+    """Stages 1 and 2, on a random policy's frames. A stopped run begins its stage again."""
+    args, env, steps = run.args, run.env, run.args.random_steps
+    replay = Replay(replace(args, total_steps=steps, buffer_size=steps), 3 * args.image_size**2)
+    env.action_space.seed(args.seed)
+    while replay.count < steps:
+        obs, *_ = env.step(env.action_space.sample()) if replay.count else env.reset()
+        replay.add(age=obs["age"], frame=obs["pixels"][:, -3:])
+    env.reset()
+    started = time.monotonic() - run.progress["seconds"]
+    for stage in range(run.progress["stage"], 3):
+        update = graphed(agent.update_stage, args)
+        for number in tqdm(range(args.stage_updates), f"stage {stage}", mininterval=10):
+            batch = frame_pairs(replay, args) if stage == 1 else new_scenes(replay, agent, pictures)
+            rate = torch.full((), 1e-3 * 0.95 ** (number // 200), device=args.device)
+            update(batch | {"lr": rate})
+        run.progress |= {"stage": stage + 1, "seconds": time.monotonic() - started}
         run.save()
-    agent.masker.eval()
-
-
-def random_frames(env: Any, args: Args) -> tuple[Tensor, Tensor]:
-    """A random policy's frames, the same in every attempt, and the end of each one's episode."""
-    rng = np.random.default_rng(args.seed)
-    episode = Episode(env)
-    frames, numbers = [], []
-    for _ in range(args.random_steps):
-        if episode.over:
-            episode.begin(int(rng.integers(2**31)))
-        episode.step(rng.uniform(-1, 1, env.action_space.shape).astype(np.float32))
-        frames.append(torch.from_numpy(episode.frame.copy()))
-        numbers.append(episode.number)
-    ends = torch.from_numpy(np.searchsorted(numbers, numbers, side="right"))
-    return torch.stack(frames).to(args.device), ends
-
-
-def frame_pairs(frames: Tensor, ends: Tensor, args: Args) -> tuple[Tensor, Tensor]:
-    """Sources, and targets up to 19 steps later in the same episode."""
-    sources = torch.randint(len(frames), (args.stage_batch_size,))
-    targets = (sources + torch.randint(20, sources.shape)).minimum(ends[sources] - 1)
-    return to_unit(frames[sources]), to_unit(frames[targets])
-
-
-def label_all(agent: VAI, frames: Tensor) -> Tensor:
-    model = agent.transporter.eval()
-    parts = frames.split(agent.args.stage_batch_size)
-    return torch.cat([foreground(model, to_unit(part), agent.args.threshold) for part in parts])
-
-
-def new_scenes(frames: Tensor, labels: Tensor, pool: Tensor, args: Args) -> tuple[Tensor, ...]:
-    """Jittered foregrounds before new backgrounds, the clean frames, and their labels."""
-    drawn = torch.randint(len(frames), (3 * args.stage_batch_size,))
-    clean, label = to_unit(frames[drawn]), labels[drawn].float()
-    tinted = jittered(clean)
-    choice, weight = torch.rand(2, len(drawn), 1, 1, 1, device=clean.device)
-    mean = (tinted * label).sum((2, 3), keepdim=True) / (label.sum((2, 3), keepdim=True) + 1)
-    plain = torch.where(choice < 0.8, torch.rand_like(mean), mean + 0.2 * torch.randn_like(mean))
-    background = torch.where(choice < 0.3, tinted, plain) / 2 + 0.1 * torch.rand_like(clean)
-    background = background.clamp(0, 1).lerp(to_unit(random_pictures(pool, clean)), weight)
-    return torch.lerp(background, tinted, label), clean, label
-
-
-def jittered(frames: Tensor) -> Tensor:
-    """Slight changes of hue, saturation, contrast and brightness."""
-    noise = torch.randn(4, len(frames), 1, 1, 1, device=frames.device)
-    angle = 2 * math.pi * 0.015 * (noise[0] - 1)
-    grey = frames.mean(dim=1, keepdim=True)
-    quarter_turn = (frames.roll(1, 1) - frames.roll(-1, 1)) / math.sqrt(3)  # about the grey axis
-    color = angle.cos() * (frames - grey) + angle.sin() * quarter_turn
-    level = grey.mean((2, 3), keepdim=True)
-    frames = torch.lerp(level, grey + (1 + 0.05 * noise[1]) * color, 1 + 0.08 * noise[2])
-    return (frames * (1 + 0.08 * noise[3])).clamp(0, 1)
+    views = [batch[name][:8].cpu().numpy() for name in ("clean", "label", "scene")]
+    panels.write(run.dir / "panel.png", [*views, act(agent.masker, views[-1])])
 
 
 @torch.no_grad()
-def draw_stages(run: "Run", agent: VAI, scene: Tensor, clean: Tensor, label: Tensor) -> None:
-    """masks.png: frames, the keypoints' labels, the masker's inputs, and its masks of them."""
-    views = clean, label, scene, agent.masker.eval().masks(scene)
-    panels.write(run.dir / "masks.png", [view[:8].cpu().numpy() for view in views])
+def act(network: nn.Module, obs: np.ndarray) -> np.ndarray:
+    device = next(network.parameters()).device
+    return network.eval()(torch.from_numpy(obs).to(device)).cpu().numpy()
 
 
-def stop_at_masker(run: "Run", agent: VAI, env: Any, pixels: np.ndarray) -> None:
-    env.close()
-    run.export("masker.pt2", agent.masker, pixels[-3:] / np.float32(255), input="masker")
-    run.close()
+def evaluate(
+    policy: nn.Module, env: envs.Tasks, mode: str, episodes: int, film: Path | None = None
+) -> dict[str, Any]:
+    """On one thread and one observation at a time: an action's last bit changes the return."""
+    policy, threads = for_cpu(policy), torch.get_num_threads()
+    torch.set_num_threads(1)
+    with env.evaluation(mode, episodes, final=bool(film)) as test:
+        obs, _ = test.reset()
+        while not (test.done or STOP.is_set()):
+            seen = torch.from_numpy(obs.get("pixels", obs["state"]))
+            obs, *_ = test.step(torch.cat([policy(each) for each in seen.split(1)]).numpy())
+        torch.set_num_threads(threads)
+        return test.score(film)
 
 
 # -------------------------------------------- Networks --------------------------------------------
 
 
-def critic_and_actor(size: int, action_dim: int, args: Args) -> tuple["PixelCritic", nn.Module]:
-    critic = PixelCritic(size, action_dim, args)
-    actor = GaussianActor(critic.features, action_dim, args)
-    critic.apply(orthogonal_init)
-    actor.apply(orthogonal_init)
-    if args.encoder == "dmcgb":
-        critic.convs.apply(delta_orthogonal_init)
-    if args.encoder in ("dmcgb", "small"):
-        to_device(critic.convs, args.device)
-    return critic, actor
+class Convolutions(nn.Sequential):
+    """DMC-GB's, as many as --conv-layers, or our three. No ReLU follows the last."""
 
-
-class PixelCritic(nn.Module):
-    """Owns the convolutions, which the actor's loss does not train."""
-
-    def __init__(self, size: int, action_dim: int, args: Args) -> None:
+    def __init__(self, size: int, args: Args) -> None:
         super().__init__()
-        self.convs, self.features = convolutions(size, args)
-        self.projection = projection(self.features, args.feature_dim)
-        inputs = args.feature_dim + action_dim
-        self.heads = nn.ModuleList(sac_head(inputs, 1, args) for _ in range(2))
+        channels = 3 * args.frame_stack
+        self.center = 0.5 if args.encoder == "small" else 0.0
+        if args.encoder == "small":
+            self.extend([nn.Conv2d(channels, 24, 4, stride=3), nn.ReLU()])
+            self.extend([nn.Conv2d(24, 32, 3, stride=2), nn.ReLU(), nn.Conv2d(32, 32, 3)])
+            self.apply(orthogonal_init)
+        else:
+            if (size - 1) // 2 <= 2 * (args.conv_layers - 1):
+                raise UserError(f"The encoder leaves nothing of {size} px. Lower --conv-layers.")
+            self.append(nn.Conv2d(channels, 32, 3, stride=2))
+            for _ in range(args.conv_layers - 1):
+                self.extend([nn.ReLU(), nn.Conv2d(32, 32, 3)])
+            self.apply(delta_orthogonal_init)
+        self.outputs = self(torch.zeros(1, args.frame_stack, 3, size, size)).numel()
 
-    def forward(self, images: Tensor, action: Tensor) -> Tensor:
-        return self.from_features(self.convs(images), action)
+    def forward(self, frames: Tensor) -> Tensor:
+        return super().forward(frames.flatten(1, 2) - self.center).flatten(1)
 
-    def from_features(self, features: Tensor, action: Tensor) -> Tensor:
+
+class Critic(nn.Module):
+    def __init__(self, inputs: int, action_dim: int, args: Args) -> None:
+        super().__init__()
+        self.projection = projection(inputs, args.feature_dim)
+        width = args.feature_dim + action_dim
+        self.heads = nn.ModuleList(normed_mlp(width, 1, args) for _ in range(2))
+
+    def forward(self, features: Tensor, action: Tensor) -> Tensor:
         inputs = torch.cat([self.projection(features), action], dim=1)
         return torch.cat([head(inputs) for head in self.heads], dim=1)  # (B, 2)
 
 
-def conv_block(inputs: int, outputs: int, stride: int = 1, kernel: int = 3) -> nn.Sequential:
-    conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2)
-    return nn.Sequential(conv, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))
-
-
-def doubling() -> nn.Module:
-    return nn.Upsample(scale_factor=2, mode="bilinear", align_corners=True)
-
-
-class Masker(nn.Module):
-    """VAI's adapter. As a layer, it multiplies each frame of a stack by that frame's soft mask."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.first = nn.Sequential(conv_block(3, 16, 2), conv_block(16, 16))
-        self.value = conv_block(16, 16, 2)
-        self.gate = conv_block(16, 16, 2)
-        self.last = conv_block(16, 16)
-        coarse = conv_block(16, 16), conv_block(16, 16), doubling()
-        self.decoder = nn.Sequential(*coarse, conv_block(16, 16), conv_block(16, 1))
-
-    def encode(self, frames: Tensor) -> Tensor:
-        features = self.first(frames)
-        return self.last(self.value(features) * self.gate(features).sigmoid())
-
-    def decode(self, features: Tensor, size: int) -> Tensor:
-        masks = F.interpolate(self.decoder(features), size, mode="bilinear", align_corners=True)
-        return masks.clamp(0, 1)
-
-    def masks(self, images: Tensor) -> Tensor:
-        """(B, 3 * frames, H, W) -> (B, frames, H, W)."""
-        masks = self.decode(self.encode(by_frame(images).flatten(0, 1)), images.shape[-1])
-        return masks.unflatten(0, (images.shape[0], -1))[:, :, 0]
-
-    def forward(self, images: Tensor) -> Tensor:
-        return images * self.masks(images).repeat_interleave(3, dim=1)
-
-
-class Transporter(nn.Module):
-    """Kulkarni et al. (2019): features at a quarter of a frame's side, keypoints, and a decoder."""
-
-    def __init__(self, keypoints: int, width: int) -> None:
-        super().__init__()
-
-        def features() -> nn.Sequential:
-            layers = [conv_block(3, width, kernel=7), conv_block(width, width)]
-            for inputs in width, 2 * width:
-                layers += [conv_block(inputs, 2 * inputs, 2), conv_block(2 * inputs, 2 * inputs)]
-            return nn.Sequential(*layers)
-
-        self.features = features()
-        self.keypoints = nn.Sequential(features(), nn.Conv2d(4 * width, keypoints, 1))
-        coarse = conv_block(4 * width, 4 * width), conv_block(4 * width, 2 * width), doubling()
-        middle = conv_block(2 * width, 2 * width), conv_block(2 * width, width), doubling()
-        fine = conv_block(width, width), conv_block(width, 3, kernel=7)
-        self.decoder = nn.Sequential(*coarse, *middle, *fine)
-
-    def heat(self, frames: Tensor, sigma: float) -> Tensor:
-        """(B, K, h, w): a Gaussian around each keypoint, which is the mean of a spatial softmax."""
-        maps = self.keypoints(frames)
-        axis = torch.linspace(-1, 1, maps.shape[-1], device=maps.device)
-        places = torch.cartesian_prod(axis, axis)
-        points = maps.flatten(2).softmax(dim=2) @ places
-        distances = (points[:, :, None] - places).square().sum(dim=3)
-        return (-distances / sigma**2).clamp(min=-30).exp().view(maps.shape)
-
-    def decode(self, features: Tensor, size: int) -> Tensor:
-        return self.decoder(features)[..., :size, :size]
-
-
-class GaussianActor(nn.Module):
+class Actor(nn.Module):
     def __init__(self, inputs: int, action_dim: int, args: Args) -> None:
         super().__init__()
         self.projection = projection(inputs, args.feature_dim)
-        self.head = sac_head(args.feature_dim, 2 * action_dim, args)
+        self.head = normed_mlp(args.feature_dim, 2 * action_dim, args)
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """The mean, and the logarithm of the deviation, which lies in [-10, 2]."""
         mean, raw = self.head(self.projection(features)).chunk(2, dim=1)
         return mean, -10 + 6 * (raw.tanh() + 1)
+
+
+class Transporter(nn.Module):
+    """Kulkarni et al. (2019): features at a quarter of a frame's side, keypoints, and a decoder."""
+
+    def __init__(self, size: int, keypoints: int, n: int) -> None:
+        super().__init__()
+        stem = (3, n, 1, 7), (n, n), (n, 2 * n, 2), (2 * n, 2 * n), (2 * n, 4 * n, 2)
+        self.features = nn.Sequential(*(conv_block(*row) for row in stem), conv_block(4 * n, 4 * n))
+        self.keypoints = nn.Sequential(copy.deepcopy(self.features), nn.Conv2d(4 * n, keypoints, 1))
+        doubling = nn.UpsamplingBilinear2d(scale_factor=2)
+        coarse = conv_block(4 * n, 4 * n), conv_block(4 * n, 2 * n), doubling
+        middle = conv_block(2 * n, 2 * n), conv_block(2 * n, n), doubling
+        fine = conv_block(n, n), conv_block(n, 3, kernel=7), nn.ZeroPad2d((0, size % -4) * 2)
+        self.decoder = nn.Sequential(*coarse, *middle, *fine)
+
+    def encode(self, frames: Tensor, sigma: float) -> tuple[Tensor, Tensor]:
+        """The features, and a Gaussian around each keypoint, which is a spatial softmax's mean."""
+        maps = self.keypoints(frames).float()  # (B, keypoints, h, w)
+        axis = torch.linspace(-1, 1, maps.shape[-1], device=maps.device)
+        places = torch.cartesian_prod(axis, axis)
+        points = (maps.flatten(2).softmax(dim=2)[..., None] * places).sum(dim=2, keepdim=True)
+        distances = (points - places).square().sum(dim=3).view_as(maps)
+        return self.features(frames), (-distances / sigma**2).clamp(min=-30).exp()
+
+    def foreground(self, frames: Tensor, threshold: float) -> Tensor:
+        """What the features near the keypoints add to the decoder's own picture."""
+        features, heat = self.eval().encode(frames, sigma=0.25)
+        near = features * heat.amax(dim=1, keepdim=True)
+        added = self.decoder(near) - self.decoder(torch.zeros_like(near[:1]))
+        return (added.amax(dim=1, keepdim=True) > threshold).float()
+
+
+class Masker(nn.Module):
+    """VAI's adapter. As a layer, it multiplies each frame, (..., 3, H, W), by its soft mask."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.first = nn.Sequential(conv_block(3, 16, 2), conv_block(16, 16))
+        self.value, self.gate = conv_block(16, 16, 2), conv_block(16, 16, 2)
+        self.last = conv_block(16, 16)
+        coarse = conv_block(16, 16), conv_block(16, 16), nn.UpsamplingBilinear2d(scale_factor=2)
+        fine = conv_block(16, 16), conv_block(16, 1), nn.UpsamplingBilinear2d(size)
+        self.decoder = nn.Sequential(*coarse, *fine, nn.Hardtanh(0, 1))
+
+    def encode(self, frames: Tensor) -> Tensor:
+        features = self.first(frames)
+        return self.last(self.value(features) * self.gate(features).sigmoid())
+
+    def masks(self, frames: Tensor) -> Tensor:
+        return self.decoder(self.encode(frames.flatten(0, -4))).unflatten(0, frames.shape[:-3])
+
+    def forward(self, frames: Tensor) -> Tensor:
+        return frames * self.masks(frames)
+
+
+def conv_block(inputs: int, outputs: int, stride: int = 1, kernel: int = 3) -> nn.Sequential:
+    conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2)
+    return nn.Sequential(conv, nn.BatchNorm2d(outputs), nn.ReLU())
 
 
 def squashed_gaussian(mean: Tensor, log_std: Tensor) -> tuple[Tensor, Tensor]:
@@ -574,44 +455,28 @@ def squashed_gaussian(mean: Tensor, log_std: Tensor) -> tuple[Tensor, Tensor]:
     return action, (log_density - log_slope).sum(dim=1)
 
 
-class MeanPolicy(nn.Module):
-    """What is evaluated and exported: pixels in [0, 255] to the tanh of the actor's mean."""
+class Policy(nn.Module):
+    """From pixels in [0, 255] to the tanh of the actor's mean, or of a draw while exploring."""
 
-    def __init__(self, convs: nn.Module, actor: nn.Module) -> None:
+    def __init__(self, encoder: nn.Module, actor: nn.Module, explore: bool = False) -> None:
         super().__init__()
-        self.convs = convs
-        self.actor = actor
+        self.encoder, self.actor, self.explore = encoder, actor, explore
 
     def forward(self, pixels: Tensor) -> Tensor:
-        return self.actor(self.convs(to_unit(pixels)))[0].tanh()
-
-
-def convolutions(size: int, args: Args) -> tuple[nn.Module, int]:
-    """DMC-GB's layers, with no ReLU after the last, and their number of outputs."""
-    if args.encoder == "small":
-        side = ((size - 1) // 3 - 1) // 2 - 2
-        return SmallEncoder(args.frame_stack, args.bf16), 32 * side**2
-    side = (size - 1) // 2 - 2 * (args.conv_layers - 1)
-    if side < 1:
-        raise UserError(f"Nothing is left of {size} px after the encoder. Lower --conv-layers.")
-    layers: list[nn.Module] = [nn.Conv2d(3 * args.frame_stack, 32, 3, stride=2)]
-    for _ in range(args.conv_layers - 1):
-        layers += [nn.ReLU(inplace=True), nn.Conv2d(32, 32, 3)]
-    return Convolutions(*layers, nn.Flatten(), bf16=args.bf16), 32 * side**2
+        mean, log_std = self.actor(self.encoder(pixels.unflatten(1, (-1, 3)) / 255))
+        return squashed_gaussian(mean, log_std)[0] if self.explore else mean.tanh()
 
 
 def projection(inputs: int, outputs: int) -> nn.Sequential:
     return nn.Sequential(nn.Linear(inputs, outputs), nn.LayerNorm(outputs), nn.Tanh())
 
 
-def sac_head(inputs: int, outputs: int, args: Args) -> nn.Sequential:
-    layers = mlp(inputs, args.hidden_dim, outputs)
-    return with_layer_norm(layers, args.hidden_dim) if args.layer_norm else layers
-
-
-def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
-    layers = nn.Linear(inputs, hidden), nn.ReLU(), nn.Linear(hidden, hidden), nn.ReLU()
-    return nn.Sequential(*layers, nn.Linear(hidden, outputs))
+def normed_mlp(inputs: int, outputs: int, args: Args) -> nn.Sequential:
+    layers = nn.Sequential()
+    for width in inputs, args.hidden_dim:
+        norm = [nn.LayerNorm(args.hidden_dim)] if args.layer_norm else []
+        layers.extend([nn.Linear(width, args.hidden_dim), *norm, nn.ReLU()])
+    return layers.append(nn.Linear(args.hidden_dim, outputs))
 
 
 def orthogonal_init(layer: nn.Module) -> None:
@@ -625,20 +490,7 @@ def delta_orthogonal_init(layer: nn.Module) -> None:
     """A convolution starts as an orthogonal map of its centre tap, so eleven can be trained."""
     if isinstance(layer, nn.Conv2d):
         nn.init.orthogonal_(nn.init.zeros_(layer.weight)[:, :, 1, 1], gain=math.sqrt(2))
-
-
-def adam(network: nn.Module, lr: float, beta1: float = 0.9) -> Optimizer:
-    return torch.optim.Adam(network.parameters(), lr, betas=(beta1, 0.999), fused=True)
-
-
-def descend(optimizer: Optimizer, loss: Tensor, *others: Optimizer) -> None:
-    """One gradient step. Gradients are computed for the optimisers' own parameters only."""
-    optimizers = optimizer, *others
-    for each in optimizers:
-        each.zero_grad()
-    loss.backward(inputs=[p for each in optimizers for p in each.param_groups[0]["params"]])
-    for each in optimizers:
-        each.step()
+        nn.init.zeros_(cast(Tensor, layer.bias))
 
 
 @torch.no_grad()
@@ -649,487 +501,450 @@ def soft_update(target: nn.Module, online: nn.Module, tau: float) -> None:
 # ----------------------------------------- Augmentations ------------------------------------------
 
 
-def to_unit(pixels: Tensor) -> Tensor:
-    return pixels / 255
-
-
-def by_frame(images: Tensor) -> Tensor:
-    return images.unflatten(1, (-1, 3))  # (B, frames, 3, H, W)
-
-
-def shift(images: Tensor, offsets: Tensor, reach: int | None = None) -> Tensor:
-    """Moves each sample's window by its (row, column) offset, at most `reach`. The edge repeats."""
-    size = images.shape[-1]
-    reach = size if reach is None else reach
-    top, left = (offsets.clamp(-reach, reach) + reach).T
-    padded = F.pad(images, (reach,) * 4, mode="replicate")
-    # Whole lines are copied, which is four times faster on a CPU than indexing each pixel.
-    lines = torch.arange(padded[..., 0].numel(), device=images.device).view(padded.shape[:3])
-    starts = (lines[..., :size] + top[:, None, None]) * padded.shape[3] + left[:, None, None]
-    return padded.flatten().unfold(0, size, 1).index_select(0, starts.flatten()).view(images.shape)
-
-
-def random_crop(images: Tensor, margin: int) -> Tensor:
+def random_crop(frames: Tensor, margin: int) -> Tensor:
     """A window that is `margin` pixels smaller, at one random place for each stack."""
-    offsets = torch.randint(margin, (len(images), 2), device=images.device)
-    return shift(images, offsets, reach=margin)[..., :-margin, :-margin]
+    size = frames.shape[-1] - margin
+    windows = frames.unfold(3, size, 1).unfold(4, size, 1)
+    top, left = torch.randint(margin, (2, len(frames)), device=frames.device)
+    return windows[torch.arange(len(frames), device=frames.device), :, :, top, left]
 
 
-class CenterCrop(nn.Module):
-    def __init__(self, margin: int) -> None:
-        super().__init__()
-        self.edge = margin // 2
-
-    def forward(self, images: Tensor) -> Tensor:
-        return images[..., self.edge : -self.edge, self.edge : -self.edge]
-
-
-def speckled(images: Tensor) -> Tensor:
+class Speckles(nn.Module):
     """15 coloured squares of 1 to 5 px a frame, and faint noise: what a masker may let through."""
-    frames = by_frame(images).flatten(0, 1).clone()
-    count, _, size, _ = frames.shape
-    device = images.device
-    sides = (2 * torch.randn(count, 15, 1, device=device)).long().clamp(1, 5)
-    corners = (torch.rand(2, count, 15, 1, device=device) * (size + 1 - sides)).long()
-    rows, columns = corners + torch.arange(5, device=device).minimum(sides - 1)
-    which = torch.arange(count, device=device)[:, None, None, None]
-    colors = torch.rand(count, 15, 1, 1, 3, device=device)
-    frames[which, :, rows[..., None], columns[..., None, :]] = colors
-    return frames.view_as(images).add_(torch.randn_like(images), alpha=0.005)
 
-
-def random_pictures(pool: Tensor, images: Tensor) -> Tensor:
-    """For each stack one picture from the pool, repeated for each of its frames."""
-    drawn = torch.randint(len(pool), (len(images),), device=pool.device)
-    return pool.index_select(0, drawn).repeat(1, images.shape[1] // 3, 1, 1)
-
-
-def current_pool(overlays: Overlays | None, samples: int, device: str) -> Tensor:
-    """The pictures to overlay, uint8 (N, 3, H, W). They are replaced after every 16,000 samples."""
-    return on_device(overlays, samples // 16_000, device) if overlays else torch.empty(0)
-
-
-@functools.lru_cache(1)
-def on_device(overlays: Overlays, index: int, device: str) -> Tensor:
-    return upload(torch.from_numpy(overlays.pool(index)), torch.device(device))
+    def forward(self, stacks: Tensor) -> Tensor:
+        frames = stacks.flatten(0, 1).clone()
+        count, size, device = len(frames), frames.shape[-1], frames.device
+        sides = (2 * torch.randn(count, 15, 1, device=device)).long().clamp(1, 5)
+        corners = (torch.rand(2, count, 15, 1, device=device) * (size + 1 - sides)).long()
+        rows, columns = corners + torch.arange(5, device=device).minimum(sides - 1)
+        which = torch.arange(count, device=device)[:, None, None, None]
+        colors = torch.rand(count, 15, 1, 1, 3, device=device)
+        frames[which, :, rows[..., None], columns[..., None, :]] = colors
+        return frames.view_as(stacks) + 0.005 * torch.randn_like(stacks)
 
 
 # --------------------------------------------- Replay ---------------------------------------------
 
 
-def cropped_batch(replay: "Replay", args: Args) -> Tensors:
-    """Transitions, whose two observations each have their own random crop."""
+def frame_pairs(replay: "Replay", args: Args) -> Tensors:
+    """Targets, and sources up to 19 steps earlier in the same episode."""
+    rows = torch.randint(replay.count, (args.stage_batch_size,))
+    earlier = rows - replay.width * torch.randint(20, rows.shape).minimum(replay.age(rows))
+    return {"source": replay.get("frame", earlier) / 255, "target": replay.get("frame", rows) / 255}
+
+
+@torch.no_grad()
+def new_scenes(replay: "Replay", agent: SAC, pictures: Tensor) -> Tensors:
+    """Frames, their labelled foregrounds, and those foregrounds before new backgrounds."""
+    count = 3 * agent.args.stage_batch_size
+    clean = replay.get("frame", torch.randint(replay.count, (count,))) / 255
+    label = agent.transporter.foreground(clean, agent.args.threshold)
+
+    hue, saturation, contrast, brightness = torch.randn(4, count, 1, 1, 1, device=clean.device)
+    angle = 2 * math.pi * 0.015 * (hue - 1)
+    grey = clean.mean(dim=1, keepdim=True)
+    quarter_turn = (clean.roll(1, 1) - clean.roll(-1, 1)) / math.sqrt(3)  # about the grey axis
+    color = (1 + 0.05 * saturation) * (angle.cos() * (clean - grey) + angle.sin() * quarter_turn)
+    tinted = torch.lerp(grey.mean((2, 3), keepdim=True), grey + color, 1 + 0.08 * contrast)
+    tinted = (tinted * (1 + 0.08 * brightness)).clamp(0, 1)
+
+    choice, weight = torch.rand(2, count, 1, 1, 1, device=clean.device)
+    mean = (tinted * label).sum((2, 3), keepdim=True) / (label.sum((2, 3), keepdim=True) + 1)
+    plain = torch.where(choice < 0.8, torch.rand_like(mean), mean + 0.2 * torch.randn_like(mean))
+    background = torch.where(choice < 0.3, tinted, plain) / 2 + 0.1 * torch.rand_like(clean)
+    picture = pictures[torch.randint(len(pictures), (count,))].to(clean.device) / 255
+    scene = background.clamp(0, 1).lerp(picture, weight).lerp(tinted, label)
+    return {"clean": clean, "label": label, "scene": scene}
+
+
+def sample_batch(replay: "Replay", step: int, args: Args) -> Tensors:
     rows = replay.sample(args.batch_size, args.frame_stack)
-    steps, reward = look_ahead(replay, rows, args.n_step, args.gamma)  # one step, in plain SAC
-    return {
-        "rows": rows,
-        "obs": cropped_obs(replay, rows, args),
-        "next_obs": cropped_obs(replay, rows + steps, args),
-        "action": replay.get("action", rows + 1),
-        "reward": reward,
-        "terminated": replay.get("terminated", rows + steps),
-        "steps": upload(steps, replay.device),
+    last, batch = look_ahead(replay, rows, args)
+    obs = random_crop(replay.get("frame", replay.stacks(rows, args.frame_stack)), args.margin)
+    next_obs = random_crop(replay.get("frame", replay.stacks(last, args.frame_stack)), args.margin)
+    batch |= {"obs": Speckles()(obs / 255), "next_obs": Speckles()(next_obs / 255)}
+    share = (1 + math.cos(math.pi * step / args.total_steps)) / 2 if args.lr_decay else 1
+    return batch | {"lr": torch.full((), args.lr * share, device=args.device)}
+
+
+def look_ahead(replay: "Replay", rows: Tensor, args: Args) -> tuple[Tensor, Tensors]:
+    """The rows n steps on, or fewer where an episode or the replay ends, and what led there."""
+    ahead = rows[:, None] + replay.width * torch.arange(1, args.n_step + 1)  # (B, n)
+    inside = ((ahead < replay.count) & (replay.age(ahead) > 0)).cumprod(dim=1)
+    last = rows + replay.width * inside.sum(dim=1)
+    rewards = replay.get("reward", ahead.minimum(last[:, None]))
+    weights = (inside * args.gamma ** torch.arange(args.n_step)).to(args.device, non_blocking=True)
+    discount = (args.gamma ** inside.sum(dim=1)).to(args.device, non_blocking=True)
+    return last, {
+        "action": replay.get("action", rows),
+        "reward": (weights * rewards).sum(dim=1),
+        "discount": discount * ~replay.get("terminated", last),
     }
 
 
-def cropped_obs(replay: "Replay", rows: Tensor, args: Args) -> Tensor:
-    stacks = replay.get("frame", replay.stacks(rows, args.frame_stack)).flatten(1, 2)
-    return to_unit(random_crop(stacks, args.margin))
-
-
 class Replay:
-    """A ring with a row for each observation: its newest frame, and the action that led to it.
+    """A ring with a row for each observation, which holds only its newest frame.
 
-    Rows are numbered from the start of the run. A row's age is its step within its episode, so
-    rows r and r + 1 are a transition if r + 1 has an age above 0. The examples give the columns'
-    names, shapes and types.
+    Rows are numbered from the start of the run, and row r + width follows row r in its environment.
+    A row's age is its step within its episode. The names given to `add` become the columns.
     """
 
-    PIECE = 1000  # rows to a file, at most
-
-    def __init__(self, args: Args, **examples: Any) -> None:
-        row = {name: torch.as_tensor(example) for name, example in examples.items()}
-        resets = args.total_steps // 10 + 16  # they take rows too
-        self.capacity = min(args.buffer_size, args.total_steps + resets)
+    def __init__(self, args: Args, row_bytes: int) -> None:
+        self.width = args.num_envs
+        self.capacity = math.ceil(min(args.buffer_size, args.total_steps) / self.width) * self.width
         self.count = 0
-        self.saved = 0
-        self.nbytes = self.capacity * (4 + sum(value.nbytes for value in row.values()))
-        self.device = home = torch.device(args.device)
-        if home.type != "cuda" or self.nbytes > 0.7 * torch.cuda.mem_get_info(home)[0]:
-            limits.check_replay(self.capacity, self.nbytes)
-            home = torch.device("cpu")
-        self.columns = {
-            name: value.new_empty(self.capacity, *value.shape, device=home)
-            for name, value in row.items()
-        }
-        # Ages stay on the host, so that sampling does not wait for the GPU.
-        self.columns["age"] = torch.zeros(self.capacity, dtype=torch.int32)
+        self.columns: Tensors = {}
+        self.device = self.home = args.device
+        nbytes = self.capacity * row_bytes
+        if "cuda" in args.device and nbytes > 0.7 * torch.cuda.mem_get_info()[0]:
+            print("The replay does not fit on the GPU, and stays on the host.")
+            self.home = "cpu"
+        if self.home == "cpu" and nbytes > machine.memory_limit():
+            raise UserError(f"The replay's {nbytes / 1e9:.1f} GB do not fit. Lower --buffer-size.")
 
-    def add(self, age: int, **row: Any) -> None:
-        row["age"] = age
-        for name, column in self.columns.items():
-            column[self.count % self.capacity] = torch.as_tensor(row.get(name, 0))
-        self.count += 1
+    def add(self, **rows: np.ndarray | Tensor) -> None:
+        places = (self.count + torch.arange(len(rows["age"]))) % self.capacity
+        for name, value in rows.items():
+            home = "cpu" if name == "age" else self.home  # so that sampling does not wait for a GPU
+            value = torch.as_tensor(value, device=home)
+            if name not in self.columns:
+                self.columns[name] = value.new_empty(self.capacity, *value.shape[1:])
+            self.columns[name][places] = value
+        self.count += len(places)
+
+    def get(self, name: str, rows: Tensor) -> Tensor:
+        column = self.columns[name]
+        places = (rows.flatten() % self.capacity).to(column.device, non_blocking=True)
+        return column.index_select(0, places).unflatten(0, rows.shape).to(self.device)
 
     def age(self, rows: Tensor) -> Tensor:
         return self.columns["age"][rows % self.capacity]
 
-    def get(self, name: str, rows: Tensor) -> Tensor:
-        column = self.columns[name]
-        places = rows.clamp(max=self.count - 1).flatten() % self.capacity
-        values = column.index_select(0, upload(places, column.device))
-        return upload(values, self.device).unflatten(0, rows.shape)
-
     def sample(self, batch_size: int, frame_stack: int = 1) -> Tensor:
-        """Rows that begin a transition and whose earlier frames are still in the ring."""
-        oldest = max(0, self.count - self.capacity)
+        """Rows that begin a transition, and whose earlier frames are still in the ring."""
+        oldest = max(0, self.count - self.capacity + (frame_stack - 1) * self.width)
         rows = torch.empty(0, dtype=torch.long)
         while len(rows) < batch_size:
-            drawn = torch.randint(oldest, self.count - 1, (2 * batch_size,))
-            whole = drawn - self.age(drawn).clamp(max=frame_stack - 1) >= oldest
-            rows = torch.cat([rows, drawn[whole & (self.age(drawn + 1) > 0)]])
+            drawn = torch.randint(oldest, self.count - self.width, (2 * batch_size,))
+            rows = torch.cat([rows, drawn[self.age(drawn + self.width) > 0]])
         return rows[:batch_size]
 
     def stacks(self, rows: Tensor, frame_stack: int) -> Tensor:
         """The rows of each observation's frames, oldest first. An episode's first one repeats."""
-        return rows[:, None] - torch.arange(frame_stack).flip(0).minimum(self.age(rows)[:, None])
+        back = torch.arange(frame_stack).flip(0).minimum(self.age(rows)[:, None])
+        return rows[:, None] - back * self.width
 
-    def save(self, folder: Path) -> int:
-        """Writes the new rows to new files, so that the last checkpoint's stay untouched."""
-        folder.mkdir(exist_ok=True)
-        for start in range(max(self.saved, self.count - self.capacity), self.count, self.PIECE):
-            places = torch.arange(start, min(start + self.PIECE, self.count)) % self.capacity
-            piece = {name: column[places] for name, column in self.columns.items()}
-            write_file(folder / f"{start}.pt", {"format": FORMAT, "columns": piece})
-        self.saved = self.count
-        return self.count
 
-    def prune(self, folder: Path) -> None:
-        """Deletes the files of rows that have left the ring, or came after the last checkpoint."""
-        for file in folder.glob("*.pt"):
-            if not self.count - self.capacity - self.PIECE < int(file.stem) < self.count:
+# ------------------------ Housekeeping: no part of the method is below here -----------------------
+
+NAME = Path(__file__).stem
+CODE = origins.code_fingerprint(__file__)  # without comments and layout
+FORMAT = 2  # of the files in a run's folder
+# What may change when a run goes on. Of a path, the content that it leads to counts instead.
+FREE = {"device", "compile", "bf16", "track", "checkpoint_every", "eval_every", "eval_modes"}
+FREE |= {"eval_episodes", "run_dir", "video_dir", "overlay_dir", "overlay"}
+RANGES = {  # a flag that is not listed may be any number
+    "num_envs action_repeat frame_stack update_every batch_size checkpoint_every": (1, 2**31),
+    "conv_layers feature_dim hidden_dim n_step overlay_count eval_episodes image_size": (1, 2**31),
+    "seed start_steps eval_every": (0, 2**31),
+    "temperature": (1e-9, 2**31),
+    "gamma threshold": (0, 1),
+    "lr temperature_lr tau encoder_tau": (1e-9, 1),
+    "margin random_steps stage_updates stage_batch_size keypoints keypoint_channels": (1, 2**31),
+}
+
+
+def make_envs(args: Args) -> envs.Tasks:
+    if args.image_size % 2 or args.margin % 2 or args.image_size - args.margin < 48:
+        raise UserError("Give an even --image-size, and an even --margin that leaves 48 px of it.")
+    names = "action_repeat", "frame_stack", "image_size", "camera", "fast_render", "video_dir"
+    view = {name: getattr(args, name) for name in names}
+    return envs.make_vec_env(args.env, args.num_envs, seed=args.seed, device=args.device, **view)
+
+
+def adam(network: nn.Module, lr: float, beta1: float = 0.9) -> torch.optim.Optimizer:
+    return torch.optim.Adam(network.parameters(), lr, (beta1, 0.999), fused=True, capturable=True)
+
+
+def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
+    optimizer.zero_grad()
+    loss.backward(inputs=optimizer.param_groups[0]["params"])
+    optimizer.step()
+
+
+def compiled(losses: Callable[..., Any], args: Args) -> Callable[..., Any]:
+    return torch.compile(losses, fullgraph=True, dynamic=False) if args.compile else losses
+
+
+def autocast(args: Args) -> torch.autocast:
+    kind = "cuda" if "cuda" in args.device else "cpu"
+    return torch.autocast(kind, torch.bfloat16, enabled=args.bf16, cache_enabled=False)
+
+
+def graphed(update: Callable[[Tensors], Tensors], args: Args) -> Callable[[Tensors], Tensors]:
+    """A GPU records the fourth call and replays it, so what changes must come in with the batch."""
+    return CudaGraphModule(cast(Any, update), warmup=4) if "cuda" in args.device else update
+
+
+def for_cpu(policy: nn.Module) -> nn.Module:
+    policy = copy.deepcopy(policy).eval().requires_grad_(False)
+    return policy.to("cpu", memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+
+
+def write(path: Path, content: dict[str, Any]) -> None:
+    with files.replacing(path) as file:  # an earlier file stays until this one is whole
+        if path.suffix == ".json":
+            file.write(json.dumps({"format": FORMAT, **content}, indent=1).encode())
+        else:
+            torch.save({"format": FORMAT, **content}, file)
+
+
+def read(path: Path) -> dict[str, Any]:
+    with files.reading(path):
+        content = torch.load(path, "cpu") if path.suffix == ".pt" else json.loads(path.read_bytes())
+        if (found := content.pop("format")) != FORMAT:
+            fix = f"Run `fovea migrate {path.parent}`" if found < FORMAT else "Upgrade fovea"
+            raise UserError(f"{path} has format {found}, and this script reads {FORMAT}. {fix}.")
+    return content
+
+
+def stored_config(folder: Path) -> dict[str, Any]:
+    names = {file.name for file in folder.glob("[!.]*") if not file.match(f"*{files.DRAFT}")}
+    names -= {"log.txt", "sweep.json", "slurm_job"}  # a sweep's
+    if names and "config.json" not in names:
+        raise UserError(f"{folder} holds files, and no run. Choose another --run-dir.")
+    return read(folder / "config.json") if names else {}
+
+
+class Run(ExitStack):
+    """A run's folder, named for the settings, the code and the inputs that decide a result."""
+
+    def __init__(self, args: Args, env: envs.Tasks) -> None:
+        super().__init__()
+        self.args, self.env = args, env
+        self.config = json.loads(json.dumps({"algo": NAME, **asdict(args)}))
+        self.copies: dict[str, Path] = {}  # inputs that the folder keeps
+        self.results: dict[str, Any] = {"eval": {}, "caveats": []}
+        self.progress: dict[str, Any] = {"step": 0, "updates": 0, "seconds": 0.0, "pieces": []}
+        env.check_modes(args.eval_modes)
+        if args.run_dir:  # a folder that cannot be written is found before an expert is trained
+            files.lock(Path(args.run_dir).expanduser(), wait=True).release()
+
+    def open(self, args: Args) -> None:
+        self.identity = {name: self.config[name] for name in sorted(self.config.keys() - FREE)}
+        digest = hashlib.sha1(f"{self.identity}{CODE}".encode()).hexdigest()[:8]
+        name = re.sub("[:/]", "-", f"{args.env}_{args.preset}_seed{args.seed}_{digest}")
+        self.dir = Path(args.run_dir or f"runs/{NAME}/{name}").expanduser()
+        self.checkpoint = self.dir / "checkpoint.pt"
+        self.callback(files.lock(self.dir, wait=True).release)  # parallel runs may share an expert
+
+        stored: dict[str, Any] = {"code": [], "id": os.urandom(8).hex()} | stored_config(self.dir)
+        for name, value in self.identity.items():
+            if stored.get(name, value) != value:
+                raise UserError(f"{self.dir} has another {name}. Choose another --run-dir.")
+        edited = stored["code"][-1:] != [CODE]
+        if (self.dir / "policy.pt2").exists():
+            if edited or not self.checkpoint.exists():
+                cause = f"another text of {NAME}.py" if edited else "a run without its checkpoint"
+                fix = "Choose another --run-dir, or give this one to `fovea evaluate` or --expert."
+                raise UserError(f"{self.dir} holds the policy of {cause}. {fix}")
+            for name in stored.keys() & {"device", "compile", "bf16"}:
+                self.config[name] = stored[name]  # these say how the policy was trained
+        stored["code"] += [CODE] if edited else []
+        self.config = stored | self.config
+
+    def begin(self, replay: Replay, tensors: Tensors, **parts: Any) -> dict[str, np.ndarray]:
+        """Loads what it is given from the checkpoint, if there is one. Returns the observation."""
+        args, self.replay, self.tensors, self.parts = self.args, replay, tensors, parts
+        self.open(args)
+        snapshot = self.load() if self.checkpoint.exists() else None
+        if (self.dir / "results.json").exists():
+            old = read(self.dir / "results.json")
+            self.results |= {key: old[key] for key in old if key not in {*self.config, "caveats"}}
+        write(self.dir / "config.json", self.config)
+        for name, source in self.copies.items():
+            files.write_bytes(self.dir / name, source.read_bytes())
+        if args.track:
+            about = dict(id=self.config["id"], name=self.dir.name, config=self.config, dir=self.dir)
+            about |= dict(project=os.getenv("WANDB_PROJECT", "fovea"), sync_tensorboard=True)
+            self.enter_context(import_module("wandb").init(resume="allow", **about))
+        step = self.progress["step"]
+        print(f"{NAME}: {args.env}, {args.preset}, {args.device}, from step {step}, in {self.dir}")
+        self.writer = self.enter_context(SummaryWriter(self.dir, purge_step=step + 1))
+        torch.cuda.manual_seed(args.seed << 32 | step)  # or it would draw its first numbers again
+        return self.env.reset(options={"snapshot": snapshot})[0]
+
+    def steps(self) -> Iterator[int]:
+        """Counts the remaining steps, and saves when due, at the end and on a signal."""
+        args, progress, total = self.args, self.progress, self.args.total_steps
+        started = time.monotonic() - progress["seconds"]
+        interval = 1 if sys.stderr.isatty() else 30  # a log file gets fewer lines
+        bar = tqdm(total=total, initial=progress["step"], unit="step", mininterval=interval)
+        with bar, on_signal(STOP.set):
+            while progress["step"] < total and not STOP.is_set():
+                progress["step"] += args.num_envs
+                yield progress["step"]
+                progress["seconds"] = time.monotonic() - started
+                bar.update(args.num_envs)
+                if self.due(args.checkpoint_every):
+                    self.save()
+            self.save()
+        if STOP.is_set():
+            STOP.clear()
+            raise KeyboardInterrupt
+
+    def due(self, every: int) -> int:
+        """How many multiples of `every` the environments' latest step has passed; none of 0."""
+        step = self.progress["step"]
+        return every and step // every - (step - self.args.num_envs) // every
+
+    def updates(self, backlog: int = 0) -> Iterator[int]:
+        """The numbers of the updates that are due. With the first ones come `backlog` more."""
+        args, progress = self.args, self.progress
+        if progress["step"] > max(args.start_steps, args.num_envs):
+            for _ in range(self.due(args.update_every) + (0 if progress["updates"] else backlog)):
+                progress["updates"] += 1
+                yield progress["updates"]
+
+    def log_losses(self, losses: Tensors) -> None:
+        if self.progress["updates"] % 50 == 2:  # seldom, since it waits for the GPU
+            for name, loss in losses.items():
+                self.writer.add_scalar(f"losses/{name}", loss, self.progress["step"])
+
+    def log_score(self, name: str, score: dict[str, Any]) -> None:
+        for tag, values in ("charts", score["returns"]), ("success", score["successes"]):
+            if values and not STOP.is_set():  # a signal cuts an evaluation short
+                self.writer.add_scalar(f"{tag}/{name}", np.mean(values), self.progress["step"])
+
+    def save(self) -> None:
+        """The replay's new rows get a file of their own, so the last checkpoint stays whole."""
+        if not all(weight.isfinite().all() for weight in self.parts["networks"].parameters()):
+            raise UserError("The weights are not finite; the last checkpoint stands. Lower --lr.")
+        replay, oldest = self.replay, max(0, self.replay.count - self.replay.capacity)
+        pieces = [(start, end) for start, end in self.progress["pieces"] if end > oldest]
+        start = pieces[-1][1] if pieces else oldest
+        if self.progress["step"] >= self.args.total_steps:
+            pieces = []
+        elif start < replay.count:
+            places = torch.arange(start, replay.count) % replay.capacity
+            columns = {name: column[places] for name, column in replay.columns.items()}
+            write(self.dir / f"replay_{start}.pt", columns)
+            pieces.append((start, replay.count))
+        self.progress["pieces"] = pieces
+        state = {name: part.state_dict() for name, part in self.parts.items()}
+        state |= {"progress": self.progress, "tensors": self.tensors}
+        state |= {"episodes": self.env.snapshot(), "rng": torch.get_rng_state()}
+        self.writer.flush()
+        write(self.checkpoint, state)
+        for file in self.dir.glob("replay_*.pt"):
+            if file.stem[7:].isdecimal() and int(file.stem[7:]) not in dict(pieces):
                 file.unlink()
 
-    def load(self, folder: Path, count: int) -> None:
-        self.count = self.saved = count
-        self.prune(folder)
-        filled = max(0, count - self.capacity)
-        for start in sorted(int(file.stem) for file in folder.glob("*.pt")):
-            if start <= filled:
-                piece = read_file(folder / f"{start}.pt")["columns"]
-                rows = torch.arange(start, start + len(piece["age"]))
-                for name, column in self.columns.items():
-                    column[rows % self.capacity] = piece[name].to(column.device)
-                filled = max(filled, start + len(rows))
-        if filled < count:
-            raise UserError(f"{folder} lacks rows from row {filled}. Restore it, or start anew.")
+    def load(self) -> Any:
+        """Returns the snapshot of the episodes in progress."""
+        state = read(self.checkpoint)
+        with blaming(f"{self.dir} does not fit {NAME}.py", "Undo the edit, or start another run."):
+            for name, part in self.parts.items():
+                part.load_state_dict(state[name])
+        self.progress = state["progress"]
+        self.tensors |= state["tensors"]
+        for start, _ in self.progress["pieces"]:
+            self.replay.count = start
+            self.replay.add(**read(self.dir / f"replay_{start}.pt"))
+        torch.set_rng_state(state["rng"])
+        return state["episodes"]
 
+    def export_as(self, name: str, network: nn.Module, batch: Tensor, sees: str) -> None:
+        """For the CPU and any batch size, in a file that torch alone can load."""
+        if (path := self.dir / f"{name}.pt2").exists():  # other runs know it by its content
+            return
+        shapes = [{0: torch.export.Dim.DYNAMIC}]
+        program = torch.export.export(for_cpu(network), (batch,), dynamic_shapes=shapes)
+        for node in program.graph.nodes:  # the rest would tie the file to this checkout
+            node.meta = {key: node.meta[key] for key in node.meta if key == "val"}
+        about = json.dumps({"format": FORMAT, "input": sees, **self.identity})
+        with files.replacing(path) as file:
+            torch.export.save(program, file, extra_files={"fovea.json": about})
 
-def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """The host does not wait for a copy to the GPU that starts from pinned memory."""
-    if tensor.is_cpu and device.type == "cuda":
-        tensor = tensor.pin_memory()
-    return tensor.to(device, non_blocking=True)
-
-
-# ------------------------------------------- Evaluation -------------------------------------------
-
-
-@torch.no_grad()
-def act(policy: Callable[[Tensor], Tensor], obs: np.ndarray, device: str) -> np.ndarray:
-    return policy(torch.as_tensor(obs, device=device)[None])[0].cpu().numpy()
-
-
-def short_evaluation(run: "Run", policy: nn.Module) -> None:
-    episodes.log_evaluation(run, lambda obs: act(policy, obs["pixels"], run.args.device))
-
-
-def mask_caveats(mask_of: Callable[[Tensor], Tensor], policy: nn.Module, args: Args) -> list[str]:
-    """Says so if the mask misses the robot in the frames that the policy sees."""
-    return masks.caveats(
-        lambda frame: act(mask_of, frame, args.device),
-        lambda pixels: act(policy, pixels, args.device),
-        args,
-    )
-
-
-def final_evaluation(
-    run: "Run", policy: nn.Module, pixels: np.ndarray, overlays: Overlays | None, **notes: Any
-) -> None:
-    """Exports the last policy and scores that file, on one CPU thread as `fovea evaluate` does."""
-    args = run.args
-    run.export("policy.pt2", policy, pixels, input="pixels", **episodes.view_of(args))
-    exported = read_file(run.dir / "policy.pt2")["program"].module()
-
-    def see_and_act(obs: dict[str, np.ndarray]) -> np.ndarray:
-        return act(exported, obs["pixels"], "cpu")
-
-    def score(mode: str) -> dict[str, Any]:
-        film = run.dir / f"{mode}.mp4"
-        return episodes.evaluate(see_and_act, args, mode, args.eval_episodes, film)
-
-    warn_of_skipped(overlays)
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    report(run, score, renderer=envs.renderer_of(args.env), **notes)
-    torch.set_num_threads(threads)
-
-
-def draw_panel(run: "Run", *views: Tensor) -> None:
-    """Now and then, a row for each view, images or masks: the newest frame of eight samples."""
-    if run.updates % max(run.args.total_steps // 20, 1) == 0 and run.step > run.logged:
-        panel = panels.write(run.dir / "panel.png", [view[:8].cpu().numpy() for view in views])
-        run.writer.add_image("panel", panel, run.step)
-
-
-# ===================================== Part 2: our additions ======================================
-# Each is behind a flag that `paper` leaves off. docs/svea.md says what they are for.
-
-
-def decay_rates(optimizers: dict[str, Optimizer], progress: float) -> None:
-    """--lr-decay. Every loss that trains the convolutions slows down with those that read them."""
-    for name in optimizers.keys() - {"temperature"}:
-        cosine_decay(optimizers[name], optimizers[name].defaults["lr"], progress)
-
-
-def cosine_decay(optimizer: Optimizer, lr: float, progress: float) -> None:
-    optimizer.param_groups[0]["lr"] = lr * (1 + math.cos(math.pi * progress)) / 2
-
-
-def with_layer_norm(layers: nn.Sequential, width: int) -> nn.Sequential:
-    """Before each of the two ReLUs."""
-    return layers.insert(3, nn.LayerNorm(width)).insert(1, nn.LayerNorm(width))
-
-
-def look_ahead(replay: "Replay", rows: Tensor, n_step: int, gamma: float) -> tuple[Tensor, Tensor]:
-    """How many of the next n steps each row's episode has, and their discounted reward."""
-    ahead = rows[:, None] + torch.arange(1, n_step + 1)  # (B, n)
-    inside = ((ahead < replay.count) & (replay.age(ahead) > 0)).cumprod(dim=1)
-    weights = upload(inside * gamma ** torch.arange(n_step), replay.device)
-    return inside.sum(dim=1), (replay.get("reward", ahead) * weights).sum(dim=1)
-
-
-class SmallEncoder(nn.Module):
-    """`quick`'s encoder: three strided convolutions, with no ReLU after the last."""
-
-    def __init__(self, frames: int, bf16: bool = False) -> None:
-        super().__init__()
-        first = nn.Conv2d(3 * frames, 24, 4, stride=3), nn.ReLU(inplace=True)
-        second = nn.Conv2d(24, 32, 3, stride=2), nn.ReLU(inplace=True)
-        self.layers = Convolutions(*first, *second, nn.Conv2d(32, 32, 3), nn.Flatten(), bf16=bf16)
-
-    def forward(self, images: Tensor) -> Tensor:
-        return self.layers(images.clone(memory_format=torch.channels_last).sub_(0.5))
-
-
-def to_device(network: nn.Module, device: str) -> None:
-    """Channels-last is the faster layout for convolutions."""
-    network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-
-
-class Convolutions(nn.Sequential):
-    """Layers that --bf16 trains in bfloat16. Values and actions need more digits."""
-
-    def __init__(self, *layers: nn.Module, bf16: bool = False) -> None:
-        super().__init__(*layers)
-        self.bf16 = bf16
-
-    def forward(self, images: Tensor) -> Tensor:
-        if not (self.bf16 and self.training):
-            return super().forward(images)
-        with torch.autocast(images.device.type, torch.bfloat16):
-            return super().forward(images).float()
-
-
-def compiled(losses: Callable[..., Tensors], args: Args) -> Callable[..., Tensors]:
-    """With --compile, the losses and their gradient are one graph each, which a GPU replays."""
-    if not args.compile:
-        return losses
-    if not shutil.which(os.getenv("CXX", "c++")):
-        raise UserError("--compile needs a C++ compiler. Run `apt install g++`, or leave it out.")
-    mode = "reduce-overhead" if "cuda" in args.device else None
-    graph = torch.compile(losses, fullgraph=True, mode=mode)
-    # The outputs are copied, because the graph's next replay overwrites them.
-    return lambda *inputs: {name: value.clone() for name, value in graph(*inputs).items()}
-
-
-# ====================================== Part 3: housekeeping ======================================
-
-ALGO = SCRIPT.name
-# The range of each number. A flag that is not listed may be any finite number.
-ABOVE_ZERO = {"total_steps", "action_repeat", "frame_stack", "start_steps", "batch_size"}
-ABOVE_ZERO |= {"buffer_size", "lr", "temperature", "temperature_lr", "conv_layers", "feature_dim"}
-ABOVE_ZERO |= {"hidden_dim", "margin", "random_steps", "stage_updates", "stage_batch_size"}
-ABOVE_ZERO |= {"keypoints", "keypoint_channels", "checkpoint_every", "eval_short_episodes"}
-ABOVE_ZERO |= {"eval_episodes", "n_step", "image_size"}
-MAY_BE_ZERO = {"seed", "gamma", "eval_every"}
-AT_MOST_ONE = {"gamma", "tau", "encoder_tau", "threshold"}
-
-
-def parse_args(argv: list[str] | None = None) -> Args:
-    """The command line, over the preset, over the defaults."""
-    args = SCRIPT.parse(argv)
-    limits.check_ranges(args, ABOVE_ZERO, MAY_BE_ZERO, AT_MOST_ONE)
-    return args
-
-
-def check_stages(args: Args) -> Args:
-    """A run that ends with its masker has no policy to score."""
-    return replace(args, eval_modes=()) if args.stages == 2 else args
-
-
-def check_crop(args: Args) -> Args:
-    if args.margin % 2 or args.image_size - args.margin < 48:
-        raise UserError("Give an even --margin that leaves 48 px or more of --image-size.")
-    return args
-
-
-def prepare_torch(seed: int) -> None:
-    torch.manual_seed(seed)
-    torch.set_flush_denormal(True)  # the Adam moments of idle units decay into them, and are slow
-    torch.backends.cuda.matmul.allow_tf32 = True
-    torch.backends.cudnn.benchmark = True
-    limits.keep_freed_memory()
+    def report(self, mode: str, score: dict[str, Any]) -> None:
+        """Stores a score at once. A different one that it replaces moves to "earlier"."""
+        if (old := self.results["eval"].get(mode, score)) != score:
+            self.results.setdefault("earlier", []).append({"mode": mode, **old})
+        self.results["eval"][mode] = score
+        step = self.progress["step"]
+        spent = {name: self.progress[name] for name in ("updates", "seconds")}
+        spent |= {"steps": step, "frames": step * self.args.action_repeat}
+        write(self.dir / "results.json", self.config | spent | score["origin"] | self.results)
 
 
 def prepare(args: Args) -> Args:
-    """Before any work: seeds torch, proves the device, and sees that the settings fit in it."""
-    prepare_torch(args.seed)
-    memory = limits.memory_limit()
-    if args.device != "cpu":
-        with gpu.explaining(args.device, torch.version.cuda, torch.cuda.get_arch_list()):
+    """Before any work: proves the device and the compiler, and seeds torch."""
+    with blaming(f"--device {args.device} does not work", "Run `fovea check`, or use the cpu."):
+        if args.device != "cpu":
             torch.cuda.set_device(torch.device(args.device).index or 0)
-            torch.ones(1, device=args.device).add(1).item()
-        memory = torch.cuda.mem_get_info()[1]
-    limits.check_memory(args, memory)
+        torch.ones(1, device=args.device).sum().item()
+    with blaming("--track cannot start", "Install wandb and log in, or set WANDB_MODE=offline."):
+        if args.track:
+            import_module("wandb").login()
+    try:
+        compiled(torch.sin, args)(torch.ones(1, device=args.device))
+    except RuntimeError as error:
+        print(f"Training without torch.compile, which fails here: {str(error).splitlines()[0]}")
+        args = replace(args, compile=False)
+    has_bf16 = torch.cpu.get_capabilities().get("avx512_bf16", False)
+    if "cuda" in args.device:
+        has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    if getattr(args, "bf16", False) and not has_bf16:
+        print(f"Training in float32, since this {args.device} has no bfloat16.")
+        args = replace(args, bf16=False)  # type: ignore[call-arg, unused-ignore]
+    torch.manual_seed(args.seed)
+    torch.set_flush_denormal(True)  # Adam's moments of idle units decay into them, and are slow
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.benchmark = True
+    machine.keep_freed_memory()
     return args
 
 
-def write_file(path: Path, content: dict[str, Any] | bytes) -> None:
-    if isinstance(content, dict) and path.suffix != ".pt":
-        return files.write_json(path, content)
-    with files.replacing(path) as file:
-        if isinstance(content, bytes):
-            file.write(content)
-        else:
-            torch.save(content, file)
+def parse_args(argv: list[str] | None = None) -> Args:
+    """The command line, over the settings of the run in --run-dir, the preset and the defaults."""
+    argv = sys.argv[1:] if argv is None else argv
+    given = tyro.cli(Args, args=[word for word in argv if word not in ("-h", "--help")])
+    stored = stored_config(Path(given.run_dir).expanduser()) if given.run_dir else {}
+    best = "cuda" if torch.cuda.device_count() else "cpu"
+    device = best if given.device == "auto" else given.device
+    usual = stored.get("preset", "quick" if device == "cpu" else "paper")
+    preset = usual if given.preset == "auto" else given.preset
+    task = envs.find_task(stored.get("env", given.env))
+
+    values = asdict(Args())
+    for pattern, row in PRESETS.items():
+        if fnmatch.fnmatch(f"{preset} {task.name}", pattern):
+            values |= row
+    values["num_envs"] = values["num_envs"] if task.copyable else 1
+    values |= {name: stored[name] for name in values if name in stored}
+    values["eval_modes"] = tuple(mode for mode in values["eval_modes"] if mode in task.all_modes())
+    args = tyro.cli(Args, args=argv, default=Args(**values))
+    check_ranges(args)
+
+    task = envs.find_task(args.env)
+    modes = tuple(dict.fromkeys(map(task.mode, args.eval_modes)))
+    return replace(args, env=task.name, preset=preset, device=device, eval_modes=modes)
 
 
-def read_file(path: Path) -> dict[str, Any]:
-    """A checkpoint, a JSON file, or an export's description with the export under "program"."""
-    with files.reading(path):
-        if path.suffix == ".pt2":
-            return {**files.read_description(path), "program": torch.export.load(path)}
-        if path.suffix == ".pt":
-            return files.check_format(path, torch.load(path, "cpu", weights_only=True))
-    return files.read_json(path)
-
-
-class Run(Folder):
-    """A run's steps, curves and checkpoint. `parts` is what is saved, `inputs` what it is fed."""
-
-    def __init__(
-        self, args: Args, parts: dict[str, Any], replay: Any = None, **inputs: Any
-    ) -> None:
-        super().__init__(args, SCRIPT, inputs)
-        self.parts = parts
-        self.replay = replay
-        self.open(self.load, replay.nbytes if replay else 0)
-        # Purging hides what an earlier attempt logged after its last checkpoint.
-        self.writer = SummaryWriter(self.dir, purge_step=self.step + 1)
-
-    settings = staticmethod(SCRIPT.settings)
-
-    def steps(self) -> Iterator[int]:
-        """Counts the remaining steps from 1, and saves when due, at the end and on a signal."""
-        total = self.args.total_steps
-        started = time.monotonic() - self.seconds
-        with self.progress_bar(), on_stop_signals(STOP.set):
-            while self.step < total:
-                self.step += 1
-                yield self.step
-                self.seconds = time.monotonic() - started
-                self.bar.update()
-                if self.step % self.args.checkpoint_every == 0 or self.step == total:
-                    self.save()
-                if STOP.is_set():
-                    self.stop()
-        self.delete_replay()
-
-    def stop(self) -> None:
-        self.save()
-        self.close()
-        STOP.clear()
-        raise KeyboardInterrupt
-
-    def log_update(self, metrics: dict[str, Any]) -> None:
-        self.updates += 1
-        if self.updates % 50 == 1 and self.step > self.logged:  # seldom: it waits for the device
-            self.logged = self.step
-            self.check_finite(metrics)
-            counts = {f"charts/{name}": count for name, count in self.counts().items()}
-            for tag, value in (metrics | counts).items():
-                self.writer.add_scalar(tag, value, self.step)
-
-    def check_finite(self, values: dict[str, Any]) -> None:
-        for name, value in values.items():
-            if not torch.as_tensor(value).isfinite().all():
-                cause = f"{name} is NaN at step {self.step}"
-                raise UserError(f"{cause}; the last checkpoint stands. Lower --lr.")
-
-    def save(self) -> None:
-        self.check_finite(self.parts["networks"].state_dict())
-        self.writer.flush()
-        state = {name: part.state_dict() for name, part in self.parts.items()}
-        state |= dict(format=FORMAT, step=self.step, updates=self.updates, seconds=self.seconds)
-        state["rng"] = {"cpu": torch.get_rng_state()}
-        if self.args.device != "cpu":
-            state["rng"]["cuda"] = torch.cuda.get_rng_state(self.args.device)
-        if self.replay and self.step < self.args.total_steps:
-            state["rows"] = self.replay.save(self.dir / "replay")
-        write_file(self.dir / "checkpoint.pt", state)
-        if "rows" in state:
-            self.replay.prune(self.dir / "replay")
-        self.clock.save(self.seconds, self.parts.get("episode"))
-
-    def load(self) -> None:
-        state = read_file(self.dir / "checkpoint.pt")
-        self.step = state["step"]
-        self.updates = state["updates"]
-        self.seconds = state["seconds"]
-        if "rows" in state:
-            self.replay.load(self.dir / "replay", state["rows"])
-        for name, part in self.parts.items():
-            part.load_state_dict(state[name])
-        torch.set_rng_state(state["rng"]["cpu"])
-        if self.args.device != "cpu" and "cuda" in state["rng"]:
-            torch.cuda.set_rng_state(state["rng"]["cuda"], self.args.device)
-
-    def export(self, name: str, network: nn.Module, example: np.ndarray, **about: Any) -> None:
-        """Stores a network for the CPU and any batch size, in a file that torch alone can load."""
-        if self.results and (self.dir / name).exists():
-            return  # other runs know their teacher by this file
-        network = copy.deepcopy(network).cpu().eval().requires_grad_(False)
-        for parameter in network.parameters():
-            parameter.data = parameter.clone(memory_format=torch.contiguous_format)
-        batch = torch.from_numpy(np.stack([example, example]))  # a batch of one would stay fixed
-        program = torch.export.export(network, (batch,), dynamic_shapes=[{0: Dim.DYNAMIC}])
-        for node in program.graph.nodes:  # the rest would tie the file to this checkout
-            node.meta = {key: node.meta[key] for key in node.meta if key == "val"}
-        about |= {"format": FORMAT, "algo": ALGO, "env": self.args.env}
-        with files.replacing(self.dir / name) as file:
-            torch.export.save(program, file, extra_files={"fovea.json": json.dumps(about)})
-
-
-def updates_due(run: Run) -> Iterator[int]:
-    """The numbers of the updates that are owed. The first are many, so a signal may cut in."""
-    while run.step > run.args.start_steps and run.updates < run.step - 1:
-        yield run.updates
-        if STOP.is_set():
-            run.step -= 1  # it starts over when the run resumes
-            run.stop()
+def check_ranges(args: Args) -> None:
+    ranges = {name: span for names, span in RANGES.items() for name in names.split()}
+    ranges["total_steps"] = max(args.start_steps, args.num_envs) + args.update_every, 2**31
+    ranges["buffer_size"] = (getattr(args, "frame_stack", 1) + 3) * args.num_envs, 2**31
+    for name, (low, high) in ranges.items():
+        if (value := getattr(args, name)) is not None and not low <= value <= high:
+            raise UserError(f"--{name.replace('_', '-')} cannot be {value}. Give {low} to {high}.")
+    for name, value in asdict(args).items():
+        if value in ((), ""):
+            raise UserError(f"--{name.replace('_', '-')} is empty. Give it a value.")
 
 
 if __name__ == "__main__":
+    if not torch.cuda.device_count():
+        machine.cap_memory()  # or the kernel would end an oversized run without a word
     with exiting():
         main(parse_args())
