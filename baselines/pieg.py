@@ -8,42 +8,58 @@ BatchNorm takes its statistics from the frames in front of it. The weights are d
 need the `pretrained` extra.
 
     python baselines/pieg.py --env walker_stand    # run it again to resume
-
-Part 1 is the paper: you can stop after `main`. Part 2 is our additions, and Part 3 housekeeping.
 """
 
 import copy
-import functools
+import fnmatch
+import hashlib
 import json
 import math
 import os
-import shutil
+import re
 import sys
 import time
-from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, replace
+from importlib import import_module
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
+import numpy as np
+import torch
+import torch.nn.functional as F
 import tyro
+from tensordict.nn import CudaGraphModule
+from torch import Tensor, nn
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+
+import envs
+from envs import UserError, blaming, files, machine, origins, panels
+from envs.data import pretrained
+from envs.stopping import STOP, exiting, on_signal
 
 
 @dataclass
 class Args:
-    """PIE-G. A flag overrides the preset. Those marked "ours" are not in the paper."""
+    """PIE-G. A flag overrides the preset."""
 
-    # The run
     env: str = "walker_walk"  # task, as listed by `python -m envs list`, or a gymnasium id
     seed: int = 0  # seeds the networks, the episodes and every random draw
     preset: Literal["auto", "paper", "quick", "smoke"] = "auto"  # auto: paper on a GPU, else quick
     device: str = "auto"  # cpu, cuda or cuda:N
     run_dir: str | None = None  # the run's folder; by default under runs/, named for the settings
 
-    # The paper: DrQ-v2, with the batch and the replay of EAGLE's Table 6
-    total_steps: int = 500_000  # agent steps
+    # The environments
+    num_envs: int = 16  # environments side by side; the paper has one
     action_repeat: int = 2  # simulator frames to an agent step
     frame_stack: int = 3  # frames in an observation
+    image_size: int | None = None  # side of a frame in pixels; by default the task's
+    camera: str | None = None  # a camera's name or number; by default the task's
+
+    # DrQ-v2, with the batch and the replay of EAGLE's Table 6
+    total_steps: int = 500_000  # agent steps, over all environments
     start_steps: int = 2000  # steps of uniformly random actions before the first update
     update_every: int = 2  # steps to an update
     batch_size: int = 256  # transitions to an update
@@ -58,35 +74,31 @@ class Args:
     noise_clip: float = 0.3  # bound on the noise inside the losses
     feature_dim: int = 256  # width of the projections
     hidden_dim: int = 1024  # width of the layers after them
-    fast_render: bool = False  # ours: coarser shapes and shadows, but in the final evaluation
 
-    # The paper: the encoder and the augmentation
+    # The encoder and the augmentation
     backbone: Literal["resnet18", "resnet50", "small"] = "resnet18"  # small is ours
     weights: str | None = "timm/BACKBONE.tv_in1k"  # a name on Hugging Face, a folder, or None
     stages: Literal[1, 2, 3, 4] = 2  # the ResNet is cut after this stage
     encoder_dim: int = 1024  # width of the one layer of the encoder that is trained
     overlay_dir: str | None = None  # pictures; by default Places365 if downloaded, else generated
+    overlay_count: int = 65_536  # pictures that are drawn from there
 
-    # Checkpoints, evaluation and speed
-    checkpoint_every: int = 10_000  # steps between checkpoints
-    eval_every: int = 10_000  # steps between short evaluations; 0 for none
-    eval_short_episodes: int = 2  # episodes a mode in a short evaluation
+    # Ours, for learning within a CPU's budget. `paper` leaves them off.
+    layer_norm: bool = False  # LayerNorm in the actor's and the critic's hidden layers
+    lr_decay: bool = False  # the learning rates fall along a cosine
+    action_penalty: float = 0.0  # weight on the actor's squared output, or its tanh saturates
+    echo: int = 1  # batches to an update, all but one of them encoded for an earlier one
+
+    # Speed, checkpoints and evaluation
+    compile: bool = True  # torch.compile the losses
+    bf16: bool = True  # train the convolutions in bfloat16, if the device has it
+    fast_render: bool = False  # coarser shapes and shadows, but in the final evaluation
+    checkpoint_every: int = 50_000  # steps between checkpoints
+    eval_every: int = 100_000  # steps between short evaluations, for the curves; 0 for none
     eval_modes: tuple[str, ...] = ("train", "color_easy", "color_hard", "video_easy", "video_hard")
     """modes to score"""
     eval_episodes: int = 30  # episodes a mode in the final evaluation
     video_dir: str | None = None  # clips for the video modes, in place of the benchmark's
-    compile: bool = False  # torch.compile the main losses, with CUDA graphs on a GPU
-    bf16: bool = False  # train the policy's convolutions in bfloat16
-
-    # Part 2: faster learning
-    layer_norm: bool = False  # ours: LayerNorm in the actor's and the critic's hidden layers
-    lr_decay: bool = False  # ours: their learning rate falls along a cosine
-    action_penalty: float = 0.0  # ours: weight on the actor's squared output, or its tanh saturates
-    echo: int = 1  # ours: batches to an update, all but one of them encoded for an earlier one
-
-    # The view, and logging
-    image_size: int | None = None  # side of a frame in pixels; by default the task's
-    camera: str | None = None  # a camera's name or number; by default the task's
     track: bool = False  # also log to Weights & Biases
 
 
@@ -94,75 +106,39 @@ class Args:
 PRESETS: dict[str, dict[str, Any]] = {
     "paper walker_walk": dict(n_step=1),
     "paper walker_stand": dict(n_step=1),
-    "paper acrobot_swingup": dict(noise_steps=500_000),
-    "paper cartpole_swingup_sparse": dict(noise_steps=500_000),
-    "paper cheetah_run": dict(noise_steps=500_000),
-    "paper finger_turn_*": dict(noise_steps=500_000),
-    "paper hopper_hop": dict(noise_steps=500_000),
-    "paper quadruped_*": dict(noise_steps=500_000),
-    "paper reacher_*": dict(noise_steps=500_000),
-    "paper walker_run": dict(noise_steps=500_000),
+    **{f"paper {task}": dict(noise_steps=500_000) for task in (  # DrQ-v2's medium tasks
+        "acrobot_swingup", "cartpole_swingup_sparse", "cheetah_run", "finger_turn_*", "hopper_hop",
+        "quadruped_*", "reacher_*", "walker_run")},
     "quick *": dict(
-        total_steps=30_000, action_repeat=4, start_steps=500, lr=7e-4, gamma=0.97, tau=0.03,
-        noise_end=0.2, noise_steps=5000, feature_dim=64, hidden_dim=256, layer_norm=True,
-        lr_decay=True, fast_render=True, checkpoint_every=1000, eval_short_episodes=1,
-        eval_episodes=25, action_penalty=0.1,
-        update_every=1, batch_size=8, echo=6, encoder_dim=128, frame_stack=2, image_size=48),
+        num_envs=2, action_repeat=4, frame_stack=2, image_size=48, total_steps=30_000,
+        start_steps=500, update_every=1, batch_size=8, lr=7e-4, gamma=0.97, tau=0.03, noise_end=0.2,
+        noise_steps=5000, feature_dim=64, hidden_dim=256, encoder_dim=128, overlay_count=8192,
+        layer_norm=True, lr_decay=True, action_penalty=0.1, echo=6, fast_render=True,
+        checkpoint_every=1000, eval_every=10_000, eval_episodes=25),
     "quick walker_stand": dict(total_steps=20_000),
     "quick finger_*": dict(action_repeat=2),
     "quick cartpole_*": dict(total_steps=24_000, action_repeat=8, gamma=0.95),
     "smoke *": dict(
-        total_steps=30, action_repeat=100, start_steps=8, batch_size=4, hidden_dim=32,
-        fast_render=True, checkpoint_every=12, eval_every=20, eval_short_episodes=1,
-        eval_modes=("train", "color_hard", "video_hard"), eval_episodes=1,
-        backbone="small", weights=None, encoder_dim=16),
-    "* rmdb_*": dict(action_repeat=1, frame_stack=1,
-                     eval_modes=("train", "test1", "test2", "test3", "test4", "test5")),
-    "* dogb_*": dict(action_repeat=1, frame_stack=1, buffer_size=100_000,
-                     eval_modes=("train", "backgrounds", "scenarios")),
+        num_envs=1, action_repeat=100, total_steps=30, start_steps=8, batch_size=4, hidden_dim=32,
+        backbone="small", weights=None, encoder_dim=16, overlay_count=8, compile=False,
+        fast_render=True, checkpoint_every=12, eval_every=20,
+        eval_modes=("train", "color_hard", "video_hard"), eval_episodes=1),
+    "* rmdb_*": dict(
+        action_repeat=1, frame_stack=1,
+        eval_modes=("train", "test1", "test2", "test3", "test4", "test5")),
+    "* dogb_*": dict(
+        action_repeat=1, frame_stack=1, buffer_size=100_000,
+        eval_modes=("train", "backgrounds", "scenarios")),
     "* *:*": dict(action_repeat=1),  # a gymnasium environment
     "quick dogb_*": dict(action_repeat=4),
     "smoke rmdb_*": dict(action_repeat=5, eval_modes=("train", "test1")),
     "smoke dogb_*": dict(action_repeat=50),
 }  # fmt: skip
 
-try:
-    from envs import UserError, flags
-except ImportError as error:
-    raise SystemExit(f"error: {error}. Install fovea, or rename your own `envs`.") from None
-
-SCRIPT = flags.Script(__file__, Args, PRESETS)
-if __name__ == "__main__" and {"-h", "--help"} & set(sys.argv):
-    tyro.cli(Args, default=SCRIPT.help_values())  # before the seconds that importing torch takes
-
-import numpy as np
-import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
-from torch.export import Dim
-from torch.optim import Optimizer
-from torch.utils.tensorboard import SummaryWriter
-
-import envs
-from envs import Overlays, episodes, files, gpu, limits, panels
-from envs.data import pretrained
-from envs.episodes import Episode
-from envs.files import FORMAT
-from envs.folders import Folder
-from envs.limits import check_learner
-from envs.data.overlays import overlay_source, warn_of_skipped
-from envs.scores import report
-from envs.stopping import STOP, exiting, on_stop_signals
-
 Tensors = dict[str, Tensor]
 
-# ======================================= Part 1: the paper ========================================
-# Images are (B, 3 * frames, H, W) in [0, 1].
-
-
-def noise_std(step: int, args: Args) -> float:
-    progress = min(step / args.noise_steps, 1.0)
-    return args.noise_start + (args.noise_end - args.noise_start) * progress
+# ------------------------------------------- The method -------------------------------------------
+# A batch's observations are stacks of K frames, (B, K, 3, H, W), in [0, 1].
 
 
 def noisy_action(mean: Tensor, std: float | Tensor, clip: float = math.inf) -> Tensor:
@@ -171,61 +147,134 @@ def noisy_action(mean: Tensor, std: float | Tensor, clip: float = math.inf) -> T
     return action + (action.clamp(-1 + 1e-6, 1 - 1e-6) - action).detach()
 
 
-def td_target(reward: Tensor, discount: Tensor, next_q: Tensor) -> Tensor:
-    """The n-step return plus the smaller of the two target values, (B, 2), discounted."""
-    return reward + discount * next_q.amin(dim=1)
+class PIEG(nn.Module):
+    """The critic's loss trains the encoder's top layer, of which there is no target copy."""
 
-
-def critic_loss(q: Tensor, target: Tensor) -> Tensor:
-    """The sum of the two heads' mean squared errors."""
-    return (q - target[:, None]).square().mean(dim=0).sum()
-
-
-def actor_loss(q: Tensor) -> Tensor:
-    return -q.amin(dim=1).mean()
-
-
-class DrQv2(nn.Module):
-    """The critic's loss trains the encoder, of which there is no target copy."""
-
-    def __init__(self, encoder: nn.Module, features: int, action_dim: int, args: Args) -> None:
+    def __init__(self, size: int, action_dim: int, args: Args) -> None:
         super().__init__()
         self.args = args
-        self.encoder = encoder
-        self.actor = FeatureActor(features, action_dim, args).apply(orthogonal_init)
-        self.critic = FeatureCritic(features, action_dim, args).apply(orthogonal_init)
+        self.encoder = FrozenEncoder(size, args)
+        self.actor = FeatureActor(args.encoder_dim, action_dim, args).apply(orthogonal_init)
+        self.critic = Critic(args.encoder_dim, action_dim, args).apply(orthogonal_init)
         self.target = copy.deepcopy(self.critic).requires_grad_(False)
-        to_device(self, args.device)
-        trained = nn.ParameterList(each for each in encoder.parameters() if each.requires_grad)
-        self.optimizers = {"actor": adam(self.actor, args.lr), "critic": adam(self.critic, args.lr)}
-        self.optimizers["encoder"] = adam(trained, args.lr)
+        if args.echo > 1:
+            self.echo = Echo(self.encoder.width, action_dim, args)
+        self.to(args.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.optimizers = {"critic": adam(nn.ModuleList([self.encoder.top, self.critic]), args.lr)}
+        self.optimizers["actor"] = adam(self.actor, args.lr)
+        self.frozen = compiled(self.frozen_features, args)
         self.losses = {"critic": compiled(self.critic_losses, args)}
+        self.losses["actor"] = compiled(self.actor_losses, args)
 
-    def update(self, batch: Tensors, streams: list[Tensor], std: float) -> Tensors:
-        """The critic regresses from each view in `streams`, and the actor sees the first."""
-        noise = batch["reward"].new_full((), std)  # a changing float would be compiled each time
-        metrics = self.losses["critic"](batch, streams, noise)
-        descend(self.optimizers["critic"], metrics["losses/critic"], self.optimizers["encoder"])
-        features = metrics.pop("features")  # from before that step, which saves a pass
-        logits = self.actor.logits(features)
-        action = noisy_action(logits.tanh(), noise, self.args.noise_clip)
-        metrics["losses/actor"] = actor_loss(self.critic(features, action))
-        penalty = self.args.action_penalty * logits.square().mean()  # 0 in the paper
-        descend(self.optimizers["actor"], metrics["losses/actor"] + penalty)
-        soft_update(self.target, self.critic, self.args.tau)
-        return metrics
+    def frozen_features(self, batch: Tensors) -> Tensors:
+        """One pass for each view, so that each has its own BatchNorm statistics."""
+        views = "next_obs", "obs", "strong"
+        with autocast(self.args):  # only here: values need more digits than bfloat16 has
+            return {view: self.encoder.frozen(batch[view]) for view in views}
 
-    def critic_losses(self, batch: Tensors, streams: list[Tensor], std: Tensor) -> Tensors:
+    def critic_losses(self, batch: Tensors) -> Tensors:
+        """From either view, both heads regress on the n-step return plus the smaller target."""
         with torch.no_grad():
-            after = self.encoder(batch["next_obs"])
-            next_q = self.target(after, noisy_action(self.actor(after), std, self.args.noise_clip))
-            discount = self.args.gamma ** batch["steps"] * ~batch["terminated"]
-            target = td_target(batch["reward"], discount, next_q)
-        features = [self.encoder(images) for images in streams]
-        losses = [critic_loss(self.critic(each, batch["action"]), target) for each in features]
-        loss = torch.stack(losses).mean()
-        metrics = {"losses/critic": loss, "charts/target_q": target.mean()}
-        return metrics | {"features": features[0].detach()}
+            after = self.encoder.top(batch["next_obs"])
+            next_action = noisy_action(self.actor(after), batch["std"], self.args.noise_clip)
+            next_q = self.target(after, next_action).amin(dim=1)
+            target = batch["reward"] + batch["discount"] * next_q
+        clean, strong = self.encoder.top(batch["obs"]), self.encoder.top(batch["strong"])
+        q = [self.critic(features, batch["action"]) for features in (clean, strong)]
+        loss = (torch.stack(q) - target[:, None]).square().sum(dim=2).mean()
+        return {"critic": loss, "target_q": target.mean(), "features": clean.detach()}
+
+    def actor_losses(self, features: Tensor, std: Tensor) -> Tensors:
+        logits = self.actor.logits(features)
+        action = noisy_action(logits.tanh(), std, self.args.noise_clip)
+        q = self.critic(features, action).amin(dim=1)
+        size = logits.square().mean()
+        return {"actor": -q.mean() + self.args.action_penalty * size, "action": size}
+
+    def update(self, batch: Tensors) -> Tensors:
+        self.train()  # acting leaves the norms on their running statistics
+        batch = batch | self.frozen(batch)  # from here on, a view is the ResNet's features
+        if self.args.echo > 1:
+            batch |= self.echo(batch)
+        for name in "critic", "actor":
+            self.optimizers[name].param_groups[0]["lr"] = batch["lr"]
+        losses = self.losses["critic"](batch)
+        descend(self.optimizers["critic"], losses["critic"])
+        features = losses.pop("features")  # from before that step, as in DrQ-v2
+        losses |= self.losses["actor"](features, batch["std"])
+        descend(self.optimizers["actor"], losses["actor"])
+        soft_update(self.target, self.critic, self.args.tau)
+        return {name: loss.detach() for name, loss in losses.items()}
+
+
+def main(args: Args) -> None:
+    args = prepare(args)
+    with make_envs(args) as env, Run(args, env) as run:
+        size = env.single_observation_space["pixels"].shape[-1]
+        pictures = load_pictures(run, size)
+        agent = PIEG(size, env.single_action_space.shape[0], args)
+        update = graphed(agent.update, args)
+        policy = PixelPolicy(agent.encoder, agent.actor)
+        replay = Replay(args, row_bytes=3 * size**2)
+        obs = run.begin(replay, {}, networks=agent, **agent.optimizers)
+
+        for step in run.steps():
+            if step <= args.start_steps:
+                action = 2 * torch.rand(env.action_space.shape) - 1
+            else:
+                mean = torch.from_numpy(act(policy, obs["pixels"]))
+                action = noisy_action(mean, noise_std(step, args))
+            arrival = {name: obs[name] for name in ("age", "reward", "terminated")}
+            replay.add(**arrival, frame=obs["pixels"][:, -3:], action=action)
+
+            # A GPU works through these updates while the environments step.
+            for _ in run.updates():
+                batch = sample_batch(replay, step, args)
+                batch["strong"] = random_overlay(batch["obs"], pictures, 0.5)
+                run.log_losses(update(batch))
+                log_views(run, batch["obs"], batch["strong"])
+            obs, _, terminated, truncated, info = env.step(action.numpy())
+
+            for index in np.flatnonzero(terminated | truncated):
+                run.log_score("episodic_return", info["score"][index])
+            for mode in args.eval_modes if run.due(args.eval_every) else ():
+                tested = deployed(policy, args.frame_stack)
+                run.log_score(f"eval_{mode}", evaluate(tested, env, mode, episodes=2))
+
+        tested = deployed(policy, args.frame_stack)
+        run.export(tested, "pixels")
+        for mode in args.eval_modes:
+            film = run.dir / f"{mode}.mp4"
+            run.report(mode, evaluate(tested, env, mode, args.eval_episodes, film))
+        print(envs.score_table(run.results["eval"], run.results["caveats"]))
+
+
+def noise_std(step: int, args: Args) -> float:
+    return float(np.interp(step, (0, args.noise_steps), (args.noise_start, args.noise_end)))
+
+
+@torch.no_grad()
+def act(network: nn.Module, obs: np.ndarray) -> np.ndarray:
+    device = next(network.parameters()).device
+    return network.eval()(torch.from_numpy(obs).to(device)).cpu().numpy()
+
+
+def evaluate(
+    policy: nn.Module, env: envs.Tasks, mode: str, episodes: int, film: Path | None = None
+) -> dict[str, Any]:
+    """On one thread and one observation at a time: an action's last bit changes the return."""
+    policy, threads = for_cpu(policy), torch.get_num_threads()
+    torch.set_num_threads(1)
+    with env.evaluation(mode, episodes, final=bool(film)) as test:
+        obs, _ = test.reset()
+        while not (test.done or STOP.is_set()):
+            seen = torch.from_numpy(obs.get("pixels", obs["state"]))
+            obs, *_ = test.step(torch.cat([policy(each) for each in seen.split(1)]).numpy())
+        torch.set_num_threads(threads)
+        return test.score(film)
+
+
+# -------------------------------------------- Networks --------------------------------------------
 
 
 class FrozenEncoder(nn.Module):
@@ -235,24 +284,22 @@ class FrozenEncoder(nn.Module):
         super().__init__()
         if args.stages >= len(RESNETS[args.backbone]):
             raise UserError(f"The {args.backbone} backbone has fewer stages. Lower --stages.")
-        resnet = ResNet(args.backbone, nn.BatchNorm2d, args.stages).requires_grad_(False)
+        self.resnet = ResNet(args.backbone, nn.BatchNorm2d, args.stages).requires_grad_(False)
         if args.weights:
-            load_resnet(resnet, args.weights.replace("BACKBONE", args.backbone))
+            load_resnet(self.resnet, args.weights.replace("BACKBONE", args.backbone))
         else:
             print("warning: without --weights, the frozen ResNet is random.", file=sys.stderr)
-        self.resnet = Convolutions(resnet, bf16=args.bf16)
         side = math.ceil(size / 2 ** (args.stages + 1))
-        inputs = max(2 * args.frame_stack - 2, 1) * resnet.channels * side**2
-        top = nn.Linear(inputs, args.encoder_dim), nn.LayerNorm(args.encoder_dim)
+        self.width = max(2 * args.frame_stack - 2, 1) * self.resnet.channels * side**2
+        top = nn.Linear(self.width, args.encoder_dim), nn.LayerNorm(args.encoder_dim)
         self.top = nn.Sequential(*top).apply(orthogonal_init)
 
-    def frozen(self, images: Tensor) -> Tensor:
-        features = self.resnet(by_frame(images).flatten(0, 1) - 0.5)  # not ImageNet's scaling
-        return with_changes(features.unflatten(0, (images.shape[0], -1))).flatten(1)
+    def frozen(self, frames: Tensor) -> Tensor:
+        features = self.resnet(frames.flatten(0, 1) - 0.5).float()  # not ImageNet's scaling
+        return with_changes(features.unflatten(0, frames.shape[:2])).flatten(1)
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        """`inputs` are images, or with --echo what `frozen` has made of them."""
-        return self.top(self.frozen(inputs) if inputs.ndim == 4 else inputs)
+    def forward(self, frames: Tensor) -> Tensor:
+        return self.top(self.frozen(frames))
 
 
 def with_changes(features: Tensor) -> Tensor:
@@ -260,101 +307,6 @@ def with_changes(features: Tensor) -> Tensor:
     if features.shape[1] == 1:
         return features
     return torch.cat([features[:, 1:], features[:, 1:] - features[:, :-1]], dim=1)
-
-
-class PIEG(DrQv2):
-    encoder: FrozenEncoder
-
-    def __init__(self, size: int, action_dim: int, args: Args, overlays: Any = None) -> None:
-        super().__init__(FrozenEncoder(size, args), args.encoder_dim, action_dim, args)
-        self.overlays = overlays
-        self.echo = Echo(args)
-
-    def learn(self, replay: "Replay", step: int) -> tuple[Tensors, tuple[Tensor, ...]]:
-        """One update, in which each view's batch has its own BatchNorm statistics."""
-        args = self.args
-        batch = shifted_batch(replay, args.batch_size, args.frame_stack, args.n_step, args.gamma)
-        pool = current_pool(self.overlays, step // args.update_every * args.batch_size, args.device)
-        views = batch["obs"], random_overlay(batch["obs"], pool)
-        self.train()
-        streams = list(views)
-        if args.echo > 1:
-            batch, streams = self.echo.enlarged(self.encoder.frozen, batch, streams)
-        return self.update(batch, streams, noise_std(step, args)), views
-
-
-def main(args: Args) -> None:
-    args = prepare(check_learner(args))
-    env = episodes.training_env(args)
-    pixels = env.reset()[0]["pixels"]
-    no_action = np.zeros_like(env.action_space.sample())
-    overlays = overlay_source(args, pixels.shape[-1])
-    agent = PIEG(pixels.shape[-1], len(no_action), args, overlays)
-    policy = PixelPolicy(agent.encoder, agent.actor)
-    outcome = dict(action=no_action, reward=np.float32(0), terminated=False)
-    replay = Replay(args, frame=pixels[-3:], **outcome)
-    episode = Episode(env)
-    parts = {"networks": agent, **agent.optimizers, "episode": episode, "echo": agent.echo}
-    run = Run(args, parts, replay, overlay=overlays)
-
-    for step in run.steps():
-        if episode.over:
-            episode.begin(int(torch.randint(2**31, ())))
-            replay.add(0, frame=episode.frame)
-        if step <= args.start_steps:
-            action = (2 * torch.rand(len(no_action)) - 1).numpy()
-        else:
-            mean = torch.from_numpy(act(policy.eval(), episode.obs["pixels"], args.device))
-            action = noisy_action(mean, noise_std(step, args)).numpy()
-        reward, terminated = episode.step(action)
-        outcome = dict(action=action, reward=reward, terminated=terminated)
-        replay.add(episode.age, frame=episode.frame, **outcome)
-        if episode.over:
-            run.log_return("episodic_return", episode.total, episode.success)
-
-        if step >= args.start_steps and step % args.update_every == 0:
-            if args.lr_decay:
-                decay_rates(agent.optimizers, step / args.total_steps)
-            metrics, views = agent.learn(replay, step)
-            draw_panel(run, *views)
-            run.log_update(metrics)
-        if args.eval_every and step % args.eval_every == 0:
-            short_evaluation(run, deployed(policy, args.frame_stack))
-
-    env.close()
-    final_evaluation(run, deployed(policy, args.frame_stack), pixels, overlays)
-
-
-# -------------------------------------------- Networks --------------------------------------------
-
-
-class FeatureActor(nn.Module):
-    def __init__(self, features: int, action_dim: int, args: Args) -> None:
-        super().__init__()
-        head = pixel_head(args.feature_dim, action_dim, args)
-        self.logits = nn.Sequential(projection(features, args.feature_dim), head)
-
-    def forward(self, features: Tensor) -> Tensor:
-        return self.logits(features).tanh()
-
-
-class FeatureCritic(nn.Module):
-    def __init__(self, features: int, action_dim: int, args: Args) -> None:
-        super().__init__()
-        self.projection = projection(features, args.feature_dim)
-        inputs = args.feature_dim + action_dim
-        self.heads = nn.ModuleList(pixel_head(inputs, 1, args) for _ in range(2))
-
-    def forward(self, features: Tensor, action: Tensor) -> Tensor:
-        inputs = torch.cat([self.projection(features), action], dim=1)
-        return torch.cat([head(inputs) for head in self.heads], dim=1)  # (B, 2)
-
-
-class PixelPolicy(nn.Sequential):
-    """An encoder and an actor, from pixels in [0, 255] to the action without its noise."""
-
-    def forward(self, pixels: Tensor) -> Tensor:
-        return super().forward(to_unit(pixels))
 
 
 def deployed(policy: nn.Module, frames: int) -> nn.Module:
@@ -382,6 +334,61 @@ class StackNorm(nn.Module):
         scale = self.weight[:, None, None] * (variance + 1e-5).rsqrt()
         return ((stacks - mean) * scale + self.bias[:, None, None]).flatten(0, 1)
 
+
+class Critic(nn.Module):
+    def __init__(self, inputs: int, action_dim: int, args: Args) -> None:
+        super().__init__()
+        self.projection = projection(inputs, args.feature_dim)
+        width = args.feature_dim + action_dim
+        self.heads = nn.ModuleList(normed_mlp(width, 1, args) for _ in range(2))
+
+    def forward(self, features: Tensor, action: Tensor) -> Tensor:
+        inputs = torch.cat([self.projection(features), action], dim=1)
+        return torch.cat([head(inputs) for head in self.heads], dim=1)  # (B, 2)
+
+
+class FeatureActor(nn.Module):
+    def __init__(self, inputs: int, action_dim: int, args: Args) -> None:
+        super().__init__()
+        head = normed_mlp(args.feature_dim, action_dim, args)
+        self.logits = nn.Sequential(projection(inputs, args.feature_dim), head)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.logits(features).tanh()
+
+
+class PixelPolicy(nn.Sequential):
+    """An encoder and an actor, from pixels in [0, 255] to the action without its noise."""
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return super().forward(pixels.unflatten(1, (-1, 3)) / 255)
+
+
+def projection(inputs: int, outputs: int) -> nn.Sequential:
+    return nn.Sequential(nn.Linear(inputs, outputs), nn.LayerNorm(outputs), nn.Tanh())
+
+
+def normed_mlp(inputs: int, outputs: int, args: Args) -> nn.Sequential:
+    layers = nn.Sequential()
+    for width in inputs, args.hidden_dim:
+        norm = [nn.LayerNorm(args.hidden_dim)] if args.layer_norm else []
+        layers.extend([nn.Linear(width, args.hidden_dim), *norm, nn.ReLU()])
+    return layers.append(nn.Linear(args.hidden_dim, outputs))
+
+
+def orthogonal_init(layer: nn.Module) -> None:
+    if isinstance(layer, nn.Linear | nn.Conv2d):
+        nn.init.orthogonal_(layer.weight, gain=1 if isinstance(layer, nn.Linear) else math.sqrt(2))
+        if layer.bias is not None:
+            nn.init.zeros_(layer.bias)
+
+
+@torch.no_grad()
+def soft_update(target: nn.Module, online: nn.Module, tau: float) -> None:
+    torch._foreach_lerp_(list(target.parameters()), list(online.parameters()), tau)
+
+
+# --------------------------------------------- ResNet ---------------------------------------------
 
 # The first stage's width, and each stage's number of blocks. `small` is ours.
 RESNETS = {"resnet50": (64, 3, 4, 6, 3), "resnet18": (64, 2, 2, 2, 2), "small": (16, 1, 1, 1)}
@@ -439,497 +446,474 @@ def load_resnet(network: ResNet, weights: str) -> None:
         tensor.copy_(torch.from_numpy(array))
 
 
-def projection(inputs: int, outputs: int) -> nn.Sequential:
-    return nn.Sequential(nn.Linear(inputs, outputs), nn.LayerNorm(outputs), nn.Tanh())
-
-
-def pixel_head(inputs: int, outputs: int, args: Args) -> nn.Sequential:
-    layers = mlp(inputs, args.hidden_dim, outputs)
-    return with_layer_norm(layers, args.hidden_dim) if args.layer_norm else layers
-
-
-def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
-    layers = nn.Linear(inputs, hidden), nn.ReLU(), nn.Linear(hidden, hidden), nn.ReLU()
-    return nn.Sequential(*layers, nn.Linear(hidden, outputs))
-
-
-def orthogonal_init(layer: nn.Module) -> None:
-    if isinstance(layer, nn.Linear | nn.Conv2d):
-        nn.init.orthogonal_(layer.weight, gain=1 if isinstance(layer, nn.Linear) else math.sqrt(2))
-        if layer.bias is not None:
-            nn.init.zeros_(layer.bias)
-
-
-def adam(network: nn.Module, lr: float, beta1: float = 0.9) -> Optimizer:
-    return torch.optim.Adam(network.parameters(), lr, betas=(beta1, 0.999), fused=True)
-
-
-def descend(optimizer: Optimizer, loss: Tensor, *others: Optimizer) -> None:
-    """One gradient step. Gradients are computed for the optimisers' own parameters only."""
-    optimizers = optimizer, *others
-    for each in optimizers:
-        each.zero_grad()
-    loss.backward(inputs=[p for each in optimizers for p in each.param_groups[0]["params"]])
-    for each in optimizers:
-        each.step()
-
-
-@torch.no_grad()
-def soft_update(target: nn.Module, online: nn.Module, tau: float) -> None:
-    torch._foreach_lerp_(list(target.parameters()), list(online.parameters()), tau)
-
-
 # ----------------------------------------- Augmentations ------------------------------------------
-# Parameters are drawn for each sample, and shared by its frames.
 
 
-def to_unit(pixels: Tensor) -> Tensor:
-    return pixels / 255
+def pad(images: Tensor, reach: int) -> Tensor:
+    for dim in 2, 3:  # torch's "replicate" does not compile in channels-last on a CPU
+        first, last = images.narrow(dim, 0, 1), images.narrow(dim, -1, 1)
+        images = torch.cat([*[first] * reach, images, *[last] * reach], dim)
+    return images
 
 
-def by_frame(images: Tensor) -> Tensor:
-    return images.unflatten(1, (-1, 3))  # (B, frames, 3, H, W)
+def random_shift(frames: Tensor) -> Tensor:
+    """Moves each sample, (B, ..., H, W), by up to 4 pixels each way. The edge repeats."""
+    size = frames.shape[-1]
+    windows = pad(frames.flatten(1, -3), 4).unfold(2, size, 1).unfold(3, size, 1)
+    top, left = torch.randint(9, (2, len(frames)), device=frames.device)
+    return windows[torch.arange(len(frames), device=frames.device), :, top, left].view_as(frames)
 
 
-def random_offsets(batch_size: int, device: torch.device) -> Tensor:
-    return torch.randint(-4, 5, (batch_size, 2), device=device)
-
-
-def shift(images: Tensor, offsets: Tensor, reach: int | None = None) -> Tensor:
-    """Moves each sample's window by its (row, column) offset, at most `reach`. The edge repeats."""
-    size = images.shape[-1]
-    reach = size if reach is None else reach
-    top, left = (offsets.clamp(-reach, reach) + reach).T
-    padded = F.pad(images, (reach,) * 4, mode="replicate")
-    # Whole lines are copied, which is four times faster on a CPU than indexing each pixel.
-    lines = torch.arange(padded[..., 0].numel(), device=images.device).view(padded.shape[:3])
-    starts = (lines[..., :size] + top[:, None, None]) * padded.shape[3] + left[:, None, None]
-    return padded.flatten().unfold(0, size, 1).index_select(0, starts.flatten()).view(images.shape)
-
-
-def random_overlay(images: Tensor, pool: Tensor) -> Tensor:
-    """An even blend of each stack with one picture from the uint8 pool."""
-    drawn = torch.randint(len(pool), (len(images),), device=pool.device)
-    pictures = to_unit(pool.index_select(0, drawn))
-    return by_frame(images).lerp(pictures[:, None], 0.5).flatten(1, 2)
-
-
-def current_pool(overlays: Overlays | None, samples: int, device: str) -> Tensor:
-    """The pictures to overlay, uint8 (N, 3, H, W). They are replaced after every 16,000 samples."""
-    return on_device(overlays, samples // 16_000, device) if overlays else torch.empty(0)
-
-
-@functools.lru_cache(1)
-def on_device(overlays: Overlays, index: int, device: str) -> Tensor:
-    return upload(torch.from_numpy(overlays.pool(index)), torch.device(device))
+def random_overlay(frames: Tensor, pictures: Tensor, alpha: Tensor | float) -> Tensor:
+    """Each stack of frames, (B, K, 3, H, W), is blended with one picture."""
+    drawn = torch.randint(len(pictures), (len(frames), 1), device=frames.device)
+    return frames.lerp(pictures[drawn] / 255, alpha)
 
 
 # --------------------------------------------- Replay ---------------------------------------------
 
 
-def shifted_batch(
-    replay: "Replay", batch_size: int, frame_stack: int, n_step: int = 1, gamma: float = 1
-) -> Tensors:
-    """Transitions, whose two observations each have their own random shift."""
-    rows = replay.sample(batch_size, frame_stack)
-    steps, reward = look_ahead(replay, rows, n_step, gamma)  # one step, in plain SAC
-    stacks = replay.stacks(rows, frame_stack)
-    obs = replay.get("frame", stacks).flatten(1, 2)
-    next_obs = replay.get("frame", replay.stacks(rows + steps, frame_stack)).flatten(1, 2)
-    offsets, next_offsets = random_offsets(2 * batch_size, replay.device).chunk(2)
-    return {
-        "stacks": stacks,
-        "offsets": offsets,
-        "obs": to_unit(shift(obs, offsets, reach=4)),
-        "next_obs": to_unit(shift(next_obs, next_offsets, reach=4)),
-        "action": replay.get("action", rows + 1),
-        "reward": reward,
-        "terminated": replay.get("terminated", rows + steps),
-        "steps": upload(steps, replay.device),
+def sample_batch(replay: "Replay", step: int, args: Args) -> Tensors:
+    rows = replay.sample(args.batch_size, args.frame_stack)
+    last, batch = look_ahead(replay, rows, args)
+    obs = random_shift(replay.get("frame", replay.stacks(rows, args.frame_stack)))
+    next_obs = random_shift(replay.get("frame", replay.stacks(last, args.frame_stack)))
+    return batch | {
+        "obs": obs.float() / 255,
+        "next_obs": next_obs.float() / 255,
+        "std": torch.full((), noise_std(step, args), device=args.device),
+        "lr": decayed_rate(step, args),
+    }
+
+
+class Echo(nn.Module):
+    """Data echoing (Choi et al., 2019), since the frozen ResNet is most of an update."""
+
+    TRANSITIONS = 1024  # kept, so that one is seldom used again by the very next update
+
+    def __init__(self, width: int, action_dim: int, args: Args) -> None:
+        super().__init__()
+        self.repeats = args.echo - 1
+        self.slots = math.ceil(self.TRANSITIONS / args.batch_size)
+        self.count = nn.Buffer(torch.zeros(1, dtype=torch.long))
+        self.shapes: dict[str, list[int]] = {"action": [action_dim], "reward": [], "discount": []}
+        self.shapes |= {view: [width] for view in ("obs", "strong", "next_obs")}
+        for name, shape in self.shapes.items():
+            self.register_buffer(name, torch.zeros(self.slots, args.batch_size, *shape))
+
+    def forward(self, batch: Tensors) -> Tensors:
+        """Keeps an encoded batch in a ring, and returns it joined with some recent ones."""
+        newest = self.count % self.slots
+        filled = self.count.add_(1).clamp(max=self.slots)
+        drawn = torch.randint(2**31, (self.repeats,), device=filled.device) % filled
+        joined = {}
+        for name in self.shapes:
+            ring = self.get_buffer(name).index_copy_(0, newest, batch[name][None])
+            joined[name] = ring.index_select(0, torch.cat([newest, drawn])).flatten(0, 1)
+        return joined
+
+
+def decayed_rate(step: int, args: Args) -> Tensor:
+    share = (1 + math.cos(math.pi * step / args.total_steps)) / 2 if args.lr_decay else 1
+    return torch.full((), args.lr * share, device=args.device)
+
+
+def look_ahead(replay: "Replay", rows: Tensor, args: Args) -> tuple[Tensor, Tensors]:
+    """The rows n steps on, or fewer where an episode or the replay ends, and what led there."""
+    ahead = rows[:, None] + replay.width * torch.arange(1, args.n_step + 1)  # (B, n)
+    inside = ((ahead < replay.count) & (replay.age(ahead) > 0)).cumprod(dim=1)
+    last = rows + replay.width * inside.sum(dim=1)
+    rewards = replay.get("reward", ahead.minimum(last[:, None]))
+    weights = (inside * args.gamma ** torch.arange(args.n_step)).to(args.device, non_blocking=True)
+    discount = (args.gamma ** inside.sum(dim=1)).to(args.device, non_blocking=True)
+    return last, {
+        "action": replay.get("action", rows),
+        "reward": (weights * rewards).sum(dim=1),
+        "discount": discount * ~replay.get("terminated", last),
     }
 
 
 class Replay:
-    """A ring with a row for each observation: its newest frame, and the action that led to it.
+    """A ring with a row for each observation, which holds only its newest frame.
 
-    Rows are numbered from the start of the run. A row's age is its step within its episode, so
-    rows r and r + 1 are a transition if r + 1 has an age above 0. The examples give the columns'
-    names, shapes and types.
+    Rows are numbered from the start of the run, and row r + width follows row r in its environment.
+    A row's age is its step within its episode. The names given to `add` become the columns.
     """
 
-    PIECE = 1000  # rows to a file, at most
-
-    def __init__(self, args: Args, **examples: Any) -> None:
-        row = {name: torch.as_tensor(example) for name, example in examples.items()}
-        resets = args.total_steps // 10 + 16  # they take rows too
-        self.capacity = min(args.buffer_size, args.total_steps + resets)
+    def __init__(self, args: Args, row_bytes: int) -> None:
+        self.width = args.num_envs
+        self.capacity = math.ceil(min(args.buffer_size, args.total_steps) / self.width) * self.width
         self.count = 0
-        self.saved = 0
-        self.nbytes = self.capacity * (4 + sum(value.nbytes for value in row.values()))
-        self.device = home = torch.device(args.device)
-        if home.type != "cuda" or self.nbytes > 0.7 * torch.cuda.mem_get_info(home)[0]:
-            limits.check_replay(self.capacity, self.nbytes)
-            home = torch.device("cpu")
-        self.columns = {
-            name: value.new_empty(self.capacity, *value.shape, device=home)
-            for name, value in row.items()
-        }
-        # Ages stay on the host, so that sampling does not wait for the GPU.
-        self.columns["age"] = torch.zeros(self.capacity, dtype=torch.int32)
+        self.columns: Tensors = {}
+        self.device = self.home = args.device
+        nbytes = self.capacity * row_bytes
+        if "cuda" in args.device and nbytes > 0.7 * torch.cuda.mem_get_info()[0]:
+            print("The replay does not fit on the GPU, and stays on the host.")
+            self.home = "cpu"
+        if self.home == "cpu" and nbytes > machine.memory_limit():
+            raise UserError(f"The replay's {nbytes / 1e9:.1f} GB do not fit. Lower --buffer-size.")
 
-    def add(self, age: int, **row: Any) -> None:
-        row["age"] = age
-        for name, column in self.columns.items():
-            column[self.count % self.capacity] = torch.as_tensor(row.get(name, 0))
-        self.count += 1
+    def add(self, **rows: np.ndarray | Tensor) -> None:
+        places = (self.count + torch.arange(len(rows["age"]))) % self.capacity
+        for name, value in rows.items():
+            home = "cpu" if name == "age" else self.home  # so that sampling does not wait for a GPU
+            value = torch.as_tensor(value, device=home)
+            if name not in self.columns:
+                self.columns[name] = value.new_empty(self.capacity, *value.shape[1:])
+            self.columns[name][places] = value
+        self.count += len(places)
+
+    def get(self, name: str, rows: Tensor) -> Tensor:
+        column = self.columns[name]
+        places = (rows.flatten() % self.capacity).to(column.device, non_blocking=True)
+        return column.index_select(0, places).unflatten(0, rows.shape).to(self.device)
 
     def age(self, rows: Tensor) -> Tensor:
         return self.columns["age"][rows % self.capacity]
 
-    def get(self, name: str, rows: Tensor) -> Tensor:
-        column = self.columns[name]
-        places = rows.clamp(max=self.count - 1).flatten() % self.capacity
-        values = column.index_select(0, upload(places, column.device))
-        return upload(values, self.device).unflatten(0, rows.shape)
-
     def sample(self, batch_size: int, frame_stack: int = 1) -> Tensor:
-        """Rows that begin a transition and whose earlier frames are still in the ring."""
-        oldest = max(0, self.count - self.capacity)
+        """Rows that begin a transition, and whose earlier frames are still in the ring."""
+        oldest = max(0, self.count - self.capacity + (frame_stack - 1) * self.width)
         rows = torch.empty(0, dtype=torch.long)
         while len(rows) < batch_size:
-            drawn = torch.randint(oldest, self.count - 1, (2 * batch_size,))
-            whole = drawn - self.age(drawn).clamp(max=frame_stack - 1) >= oldest
-            rows = torch.cat([rows, drawn[whole & (self.age(drawn + 1) > 0)]])
+            drawn = torch.randint(oldest, self.count - self.width, (2 * batch_size,))
+            rows = torch.cat([rows, drawn[self.age(drawn + self.width) > 0]])
         return rows[:batch_size]
 
     def stacks(self, rows: Tensor, frame_stack: int) -> Tensor:
         """The rows of each observation's frames, oldest first. An episode's first one repeats."""
-        return rows[:, None] - torch.arange(frame_stack).flip(0).minimum(self.age(rows)[:, None])
+        back = torch.arange(frame_stack).flip(0).minimum(self.age(rows)[:, None])
+        return rows[:, None] - back * self.width
 
-    def save(self, folder: Path) -> int:
-        """Writes the new rows to new files, so that the last checkpoint's stay untouched."""
-        folder.mkdir(exist_ok=True)
-        for start in range(max(self.saved, self.count - self.capacity), self.count, self.PIECE):
-            places = torch.arange(start, min(start + self.PIECE, self.count)) % self.capacity
-            piece = {name: column[places] for name, column in self.columns.items()}
-            write_file(folder / f"{start}.pt", {"format": FORMAT, "columns": piece})
-        self.saved = self.count
-        return self.count
 
-    def prune(self, folder: Path) -> None:
-        """Deletes the files of rows that have left the ring, or came after the last checkpoint."""
-        for file in folder.glob("*.pt"):
-            if not self.count - self.capacity - self.PIECE < int(file.stem) < self.count:
+# ------------------------ Housekeeping: no part of the method is below here -----------------------
+
+NAME = Path(__file__).stem
+CODE = origins.code_fingerprint(__file__)  # without comments and layout
+FORMAT = 2  # of the files in a run's folder
+# What may change when a run goes on. Of a path, the content that it leads to counts instead.
+FREE = {"device", "compile", "bf16", "track", "checkpoint_every", "eval_every", "eval_modes"}
+FREE |= {"eval_episodes", "run_dir", "video_dir", "overlay_dir", "overlay"}
+RANGES = {  # a flag that is not listed may be any number
+    "num_envs action_repeat frame_stack update_every batch_size checkpoint_every": (1, 2**31),
+    "n_step noise_steps feature_dim hidden_dim overlay_count eval_episodes": (1, 2**31),
+    "encoder_dim echo": (1, 2**31),
+    "seed start_steps eval_every": (0, 2**31),
+    "noise_start noise_end noise_clip action_penalty": (0, 2**31),
+    "gamma": (0, 1),
+    "lr tau": (1e-9, 1),
+}
+
+
+def make_envs(args: Args) -> envs.Tasks:
+    if args.image_size is not None and (args.image_size < 48 or args.image_size % 2):
+        raise UserError(f"--image-size cannot be {args.image_size}. Give an even 48 or more.")
+    names = "action_repeat", "frame_stack", "image_size", "camera", "fast_render", "video_dir"
+    view = {name: getattr(args, name) for name in names}
+    return envs.make_vec_env(args.env, args.num_envs, seed=args.seed, device=args.device, **view)
+
+
+def load_pictures(run: "Run", size: int, needed: bool = True) -> Tensor:
+    args = run.args
+    if not needed:
+        if args.overlay_dir:
+            raise UserError("This run overlays no pictures. Leave out --overlay-dir, or see --aug.")
+        return torch.empty(0)
+    pictures, source = envs.load_pictures(args.overlay_dir, args.overlay_count, size, args.seed)
+    run.config |= source
+    return torch.from_numpy(pictures).to(args.device)
+
+
+def log_views(run: "Run", *views: Tensor) -> None:
+    """Some twenty times in a run, each view of the batch becomes a row of panel.png."""
+    if run.progress["updates"] % (1 + run.args.total_steps // run.args.update_every // 20) == 0:
+        panel = panels.write(run.dir / "panel.png", [view[:8, -1].cpu().numpy() for view in views])
+        run.writer.add_image("panel", panel, run.progress["step"])
+
+
+def adam(network: nn.Module, lr: float, beta1: float = 0.9) -> torch.optim.Optimizer:
+    return torch.optim.Adam(network.parameters(), lr, (beta1, 0.999), fused=True, capturable=True)
+
+
+def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
+    optimizer.zero_grad()
+    loss.backward(inputs=optimizer.param_groups[0]["params"])
+    optimizer.step()
+
+
+def compiled(losses: Callable[..., Any], args: Args) -> Callable[..., Any]:
+    return torch.compile(losses, fullgraph=True, dynamic=False) if args.compile else losses
+
+
+def autocast(args: Args) -> torch.autocast:
+    kind = "cuda" if "cuda" in args.device else "cpu"
+    return torch.autocast(kind, torch.bfloat16, enabled=args.bf16, cache_enabled=False)
+
+
+def graphed(update: Callable[[Tensors], Tensors], args: Args) -> Callable[[Tensors], Tensors]:
+    """A GPU records the fourth call and replays it, so what changes must come in with the batch."""
+    return CudaGraphModule(cast(Any, update), warmup=4) if "cuda" in args.device else update
+
+
+def for_cpu(policy: nn.Module) -> nn.Module:
+    policy = copy.deepcopy(policy).eval().requires_grad_(False)
+    return policy.to("cpu", memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+
+
+def write(path: Path, content: dict[str, Any]) -> None:
+    with files.replacing(path) as file:  # an earlier file stays until this one is whole
+        if path.suffix == ".json":
+            file.write(json.dumps({"format": FORMAT, **content}, indent=1).encode())
+        else:
+            torch.save({"format": FORMAT, **content}, file)
+
+
+def read(path: Path) -> dict[str, Any]:
+    with files.reading(path):
+        content = torch.load(path, "cpu") if path.suffix == ".pt" else json.loads(path.read_bytes())
+        if (found := content.pop("format")) != FORMAT:
+            fix = f"Run `fovea migrate {path.parent}`" if found < FORMAT else "Upgrade fovea"
+            raise UserError(f"{path} has format {found}, and this script reads {FORMAT}. {fix}.")
+    return content
+
+
+def stored_config(folder: Path) -> dict[str, Any]:
+    names = {file.name for file in folder.glob("[!.]*") if not file.match(f"*{files.DRAFT}")}
+    names -= {"log.txt", "sweep.json", "slurm_job"}  # a sweep's
+    if names and "config.json" not in names:
+        raise UserError(f"{folder} holds files, and no run. Choose another --run-dir.")
+    return read(folder / "config.json") if names else {}
+
+
+class Run(ExitStack):
+    """A run's folder, named for the settings, the code and the inputs that decide a result."""
+
+    def __init__(self, args: Args, env: envs.Tasks) -> None:
+        super().__init__()
+        self.args, self.env = args, env
+        self.config = json.loads(json.dumps({"algo": NAME, **asdict(args)}))
+        self.copies: dict[str, Path] = {}  # inputs that the folder keeps
+        self.results: dict[str, Any] = {"eval": {}, "caveats": []}
+        self.progress: dict[str, Any] = {"step": 0, "updates": 0, "seconds": 0.0, "pieces": []}
+        env.check_modes(args.eval_modes)
+        if args.run_dir:  # a folder that cannot be written is found before an expert is trained
+            files.lock(Path(args.run_dir).expanduser(), wait=True).release()
+
+    def open(self, args: Args) -> None:
+        self.identity = {name: self.config[name] for name in sorted(self.config.keys() - FREE)}
+        digest = hashlib.sha1(f"{self.identity}{CODE}".encode()).hexdigest()[:8]
+        name = re.sub("[:/]", "-", f"{args.env}_{args.preset}_seed{args.seed}_{digest}")
+        self.dir = Path(args.run_dir or f"runs/{NAME}/{name}").expanduser()
+        self.checkpoint = self.dir / "checkpoint.pt"
+        self.callback(files.lock(self.dir, wait=True).release)  # parallel runs may share an expert
+
+        stored: dict[str, Any] = {"code": [], "id": os.urandom(8).hex()} | stored_config(self.dir)
+        for name, value in self.identity.items():
+            if stored.get(name, value) != value:
+                raise UserError(f"{self.dir} has another {name}. Choose another --run-dir.")
+        edited = stored["code"][-1:] != [CODE]
+        if (self.dir / "policy.pt2").exists():
+            if edited or not self.checkpoint.exists():
+                cause = f"another text of {NAME}.py" if edited else "a run without its checkpoint"
+                fix = "Choose another --run-dir, or give this one to `fovea evaluate` or --expert."
+                raise UserError(f"{self.dir} holds the policy of {cause}. {fix}")
+            for name in stored.keys() & {"device", "compile", "bf16"}:
+                self.config[name] = stored[name]  # these say how the policy was trained
+        stored["code"] += [CODE] if edited else []
+        self.config = stored | self.config
+
+    def begin(self, replay: Replay, tensors: Tensors, **parts: Any) -> dict[str, np.ndarray]:
+        """Loads what it is given from the checkpoint, if there is one. Returns the observation."""
+        args, self.replay, self.tensors, self.parts = self.args, replay, tensors, parts
+        self.open(args)
+        snapshot = self.load() if self.checkpoint.exists() else None
+        if (self.dir / "results.json").exists():
+            old = read(self.dir / "results.json")
+            self.results |= {key: old[key] for key in old if key not in {*self.config, "caveats"}}
+        write(self.dir / "config.json", self.config)
+        for name, source in self.copies.items():
+            files.write_bytes(self.dir / name, source.read_bytes())
+        if args.track:
+            about = dict(id=self.config["id"], name=self.dir.name, config=self.config, dir=self.dir)
+            about |= dict(project=os.getenv("WANDB_PROJECT", "fovea"), sync_tensorboard=True)
+            self.enter_context(import_module("wandb").init(resume="allow", **about))
+        step = self.progress["step"]
+        print(f"{NAME}: {args.env}, {args.preset}, {args.device}, from step {step}, in {self.dir}")
+        self.writer = self.enter_context(SummaryWriter(self.dir, purge_step=step + 1))
+        torch.cuda.manual_seed(args.seed << 32 | step)  # or it would draw its first numbers again
+        return self.env.reset(options={"snapshot": snapshot})[0]
+
+    def steps(self) -> Iterator[int]:
+        """Counts the remaining steps, and saves when due, at the end and on a signal."""
+        args, progress, total = self.args, self.progress, self.args.total_steps
+        started = time.monotonic() - progress["seconds"]
+        interval = 1 if sys.stderr.isatty() else 30  # a log file gets fewer lines
+        bar = tqdm(total=total, initial=progress["step"], unit="step", mininterval=interval)
+        with bar, on_signal(STOP.set):
+            while progress["step"] < total and not STOP.is_set():
+                progress["step"] += args.num_envs
+                yield progress["step"]
+                progress["seconds"] = time.monotonic() - started
+                bar.update(args.num_envs)
+                if self.due(args.checkpoint_every):
+                    self.save()
+            self.save()
+        if STOP.is_set():
+            STOP.clear()
+            raise KeyboardInterrupt
+
+    def due(self, every: int) -> int:
+        """How many multiples of `every` the environments' latest step has passed; none of 0."""
+        step = self.progress["step"]
+        return every and step // every - (step - self.args.num_envs) // every
+
+    def updates(self, backlog: int = 0) -> Iterator[int]:
+        """The numbers of the updates that are due. With the first ones come `backlog` more."""
+        args, progress = self.args, self.progress
+        if progress["step"] > max(args.start_steps, args.num_envs):
+            for _ in range(self.due(args.update_every) + (0 if progress["updates"] else backlog)):
+                progress["updates"] += 1
+                yield progress["updates"]
+
+    def log_losses(self, losses: Tensors) -> None:
+        if self.progress["updates"] % 50 == 2:  # seldom, since it waits for the GPU
+            for name, loss in losses.items():
+                self.writer.add_scalar(f"losses/{name}", loss, self.progress["step"])
+
+    def log_score(self, name: str, score: dict[str, Any]) -> None:
+        for tag, values in ("charts", score["returns"]), ("success", score["successes"]):
+            if values and not STOP.is_set():  # a signal cuts an evaluation short
+                self.writer.add_scalar(f"{tag}/{name}", np.mean(values), self.progress["step"])
+
+    def save(self) -> None:
+        """The replay's new rows get a file of their own, so the last checkpoint stays whole."""
+        if not all(weight.isfinite().all() for weight in self.parts["networks"].parameters()):
+            raise UserError("The weights are not finite; the last checkpoint stands. Lower --lr.")
+        replay, oldest = self.replay, max(0, self.replay.count - self.replay.capacity)
+        pieces = [(start, end) for start, end in self.progress["pieces"] if end > oldest]
+        start = pieces[-1][1] if pieces else oldest
+        if self.progress["step"] >= self.args.total_steps:
+            pieces = []
+        elif start < replay.count:
+            places = torch.arange(start, replay.count) % replay.capacity
+            columns = {name: column[places] for name, column in replay.columns.items()}
+            write(self.dir / f"replay_{start}.pt", columns)
+            pieces.append((start, replay.count))
+        self.progress["pieces"] = pieces
+        state = {name: part.state_dict() for name, part in self.parts.items()}
+        state |= {"progress": self.progress, "tensors": self.tensors}
+        state |= {"episodes": self.env.snapshot(), "rng": torch.get_rng_state()}
+        self.writer.flush()
+        write(self.checkpoint, state)
+        for file in self.dir.glob("replay_*.pt"):
+            if file.stem[7:].isdecimal() and int(file.stem[7:]) not in dict(pieces):
                 file.unlink()
 
-    def load(self, folder: Path, count: int) -> None:
-        self.count = self.saved = count
-        self.prune(folder)
-        filled = max(0, count - self.capacity)
-        for start in sorted(int(file.stem) for file in folder.glob("*.pt")):
-            if start <= filled:
-                piece = read_file(folder / f"{start}.pt")["columns"]
-                rows = torch.arange(start, start + len(piece["age"]))
-                for name, column in self.columns.items():
-                    column[rows % self.capacity] = piece[name].to(column.device)
-                filled = max(filled, start + len(rows))
-        if filled < count:
-            raise UserError(f"{folder} lacks rows from row {filled}. Restore it, or start anew.")
+    def load(self) -> Any:
+        """Returns the snapshot of the episodes in progress."""
+        state = read(self.checkpoint)
+        with blaming(f"{self.dir} does not fit {NAME}.py", "Undo the edit, or start another run."):
+            for name, part in self.parts.items():
+                part.load_state_dict(state[name])
+        self.progress = state["progress"]
+        self.tensors |= state["tensors"]
+        for start, _ in self.progress["pieces"]:
+            self.replay.count = start
+            self.replay.add(**read(self.dir / f"replay_{start}.pt"))
+        torch.set_rng_state(state["rng"])
+        return state["episodes"]
 
+    def export(self, policy: nn.Module, sees: str) -> None:
+        """For the CPU and any batch size, in a file that torch alone can load."""
+        if (self.dir / "policy.pt2").exists():  # other runs know their teacher by its content
+            return
+        batch = torch.from_numpy(self.env.reset()[0][sees][[0, 0]])  # a size of 1 would stay fixed
+        shapes = [{0: torch.export.Dim.DYNAMIC}]
+        program = torch.export.export(for_cpu(policy), (batch,), dynamic_shapes=shapes)
+        for node in program.graph.nodes:  # the rest would tie the file to this checkout
+            node.meta = {key: node.meta[key] for key in node.meta if key == "val"}
+        about = json.dumps({"format": FORMAT, "input": sees, **self.identity})
+        with files.replacing(self.dir / "policy.pt2") as file:
+            torch.export.save(program, file, extra_files={"fovea.json": about})
 
-def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """The host does not wait for a copy to the GPU that starts from pinned memory."""
-    if tensor.is_cpu and device.type == "cuda":
-        tensor = tensor.pin_memory()
-    return tensor.to(device, non_blocking=True)
-
-
-# ------------------------------------------- Evaluation -------------------------------------------
-
-
-@torch.no_grad()
-def act(policy: Callable[[Tensor], Tensor], obs: np.ndarray, device: str) -> np.ndarray:
-    return policy(torch.as_tensor(obs, device=device)[None])[0].cpu().numpy()
-
-
-def short_evaluation(run: "Run", policy: nn.Module) -> None:
-    episodes.log_evaluation(run, lambda obs: act(policy, obs["pixels"], run.args.device))
-
-
-def final_evaluation(
-    run: "Run", policy: nn.Module, pixels: np.ndarray, overlays: Overlays | None, **notes: Any
-) -> None:
-    """Exports the last policy and scores that file, on one CPU thread as `fovea evaluate` does."""
-    args = run.args
-    run.export("policy.pt2", policy, pixels, input="pixels", **episodes.view_of(args))
-    exported = read_file(run.dir / "policy.pt2")["program"].module()
-
-    def see_and_act(obs: dict[str, np.ndarray]) -> np.ndarray:
-        return act(exported, obs["pixels"], "cpu")
-
-    def score(mode: str) -> dict[str, Any]:
-        film = run.dir / f"{mode}.mp4"
-        return episodes.evaluate(see_and_act, args, mode, args.eval_episodes, film)
-
-    warn_of_skipped(overlays)
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    report(run, score, renderer=envs.renderer_of(args.env), **notes)
-    torch.set_num_threads(threads)
-
-
-def draw_panel(run: "Run", *views: Tensor) -> None:
-    """Now and then, a row for each view, images or masks: the newest frame of eight samples."""
-    if run.updates % max(run.args.total_steps // 20, 1) == 0 and run.step > run.logged:
-        panel = panels.write(run.dir / "panel.png", [view[:8].cpu().numpy() for view in views])
-        run.writer.add_image("panel", panel, run.step)
-
-
-# ===================================== Part 2: our additions ======================================
-# Each is behind a flag that `paper` leaves off, but for `look_ahead`, which DrQ-v2 itself has.
-
-
-class Echo:
-    """--echo: data echoing (Choi et al., 2019), since the frozen ResNet is most of an update."""
-
-    TRANSITIONS = 1024  # kept, so that one is seldom used again by the very next update
-
-    def __init__(self, args: Args) -> None:
-        self.args = args
-        self.recent: deque[Tensors] = deque(maxlen=math.ceil(self.TRANSITIONS / args.batch_size))
-
-    def enlarged(
-        self, encode: Callable[[Tensor], Tensor], batch: Tensors, views: list[Tensor]
-    ) -> tuple[Tensors, list[Tensor]]:
-        """The batch and its two views as features, joined with some recent batches."""
-        fresh = {key: batch[key] for key in ("action", "reward", "terminated", "steps")}
-        fresh["next_obs"] = encode(batch["next_obs"])
-        fresh["obs"], fresh["overlaid"] = map(encode, views)
-        self.recent.append(fresh)
-        drawn = torch.randint(len(self.recent), (self.args.echo - 1,)).tolist()
-        batches = [fresh, *(self.recent[index] for index in drawn)]
-        joined = {key: torch.cat([each[key] for each in batches]) for key in fresh}
-        return joined, [joined["obs"], joined["overlaid"]]
-
-    def state_dict(self) -> list[Tensors]:
-        return list(self.recent)
-
-    def load_state_dict(self, batches: list[Tensors]) -> None:
-        for batch in batches:
-            self.recent.append({key: value.to(self.args.device) for key, value in batch.items()})
-
-
-def decay_rates(optimizers: dict[str, Optimizer], progress: float) -> None:
-    """--lr-decay. Every loss that trains the convolutions slows down with those that read them."""
-    for name in optimizers.keys() - {"temperature"}:
-        cosine_decay(optimizers[name], optimizers[name].defaults["lr"], progress)
-
-
-def cosine_decay(optimizer: Optimizer, lr: float, progress: float) -> None:
-    optimizer.param_groups[0]["lr"] = lr * (1 + math.cos(math.pi * progress)) / 2
-
-
-def with_layer_norm(layers: nn.Sequential, width: int) -> nn.Sequential:
-    """Before each of the two ReLUs."""
-    return layers.insert(3, nn.LayerNorm(width)).insert(1, nn.LayerNorm(width))
-
-
-def look_ahead(replay: "Replay", rows: Tensor, n_step: int, gamma: float) -> tuple[Tensor, Tensor]:
-    """How many of the next n steps each row's episode has, and their discounted reward."""
-    ahead = rows[:, None] + torch.arange(1, n_step + 1)  # (B, n)
-    inside = ((ahead < replay.count) & (replay.age(ahead) > 0)).cumprod(dim=1)
-    weights = upload(inside * gamma ** torch.arange(n_step), replay.device)
-    return inside.sum(dim=1), (replay.get("reward", ahead) * weights).sum(dim=1)
-
-
-def to_device(network: nn.Module, device: str) -> None:
-    """Channels-last is the faster layout for convolutions."""
-    network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-
-
-class Convolutions(nn.Sequential):
-    """Layers that --bf16 trains in bfloat16. Values and actions need more digits."""
-
-    def __init__(self, *layers: nn.Module, bf16: bool = False) -> None:
-        super().__init__(*layers)
-        self.bf16 = bf16
-
-    def forward(self, images: Tensor) -> Tensor:
-        if not (self.bf16 and self.training):
-            return super().forward(images)
-        with torch.autocast(images.device.type, torch.bfloat16):
-            return super().forward(images).float()
-
-
-def compiled(losses: Callable[..., Tensors], args: Args) -> Callable[..., Tensors]:
-    """With --compile, the losses and their gradient are one graph each, which a GPU replays."""
-    if not args.compile:
-        return losses
-    if not shutil.which(os.getenv("CXX", "c++")):
-        raise UserError("--compile needs a C++ compiler. Run `apt install g++`, or leave it out.")
-    mode = "reduce-overhead" if "cuda" in args.device else None
-    graph = torch.compile(losses, fullgraph=True, mode=mode)
-    # The outputs are copied, because the graph's next replay overwrites them.
-    return lambda *inputs: {name: value.clone() for name, value in graph(*inputs).items()}
-
-
-# ====================================== Part 3: housekeeping ======================================
-
-ALGO = SCRIPT.name
-# The range of each number. A flag that is not listed may be any finite number.
-ABOVE_ZERO = {"total_steps", "action_repeat", "frame_stack", "start_steps", "update_every"}
-ABOVE_ZERO |= {"batch_size", "buffer_size", "lr", "n_step", "noise_steps", "feature_dim"}
-ABOVE_ZERO |= {"hidden_dim", "encoder_dim", "checkpoint_every", "eval_short_episodes"}
-ABOVE_ZERO |= {"eval_episodes", "echo"}
-MAY_BE_ZERO = {"seed", "gamma", "noise_start", "noise_end", "noise_clip", "eval_every"}
-MAY_BE_ZERO |= {"action_penalty"}
-AT_MOST_ONE = {"gamma", "tau"}
-
-
-def parse_args(argv: list[str] | None = None) -> Args:
-    """The command line, over the preset, over the defaults."""
-    args = SCRIPT.parse(argv)
-    limits.check_ranges(args, ABOVE_ZERO, MAY_BE_ZERO, AT_MOST_ONE)
-    return args
-
-
-def prepare_torch(seed: int) -> None:
-    torch.manual_seed(seed)
-    torch.set_flush_denormal(True)  # the Adam moments of idle units decay into them, and are slow
-    torch.backends.cuda.matmul.allow_tf32 = True
-    torch.backends.cudnn.benchmark = True
-    limits.keep_freed_memory()
+    def report(self, mode: str, score: dict[str, Any]) -> None:
+        """Stores a score at once. A different one that it replaces moves to "earlier"."""
+        if (old := self.results["eval"].get(mode, score)) != score:
+            self.results.setdefault("earlier", []).append({"mode": mode, **old})
+        self.results["eval"][mode] = score
+        step = self.progress["step"]
+        spent = {name: self.progress[name] for name in ("updates", "seconds")}
+        spent |= {"steps": step, "frames": step * self.args.action_repeat}
+        write(self.dir / "results.json", self.config | spent | score["origin"] | self.results)
 
 
 def prepare(args: Args) -> Args:
-    """Before any work: seeds torch, proves the device, and sees that the settings fit in it."""
-    prepare_torch(args.seed)
-    memory = limits.memory_limit()
-    if args.device != "cpu":
-        with gpu.explaining(args.device, torch.version.cuda, torch.cuda.get_arch_list()):
+    """Before any work: proves the device and the compiler, and seeds torch."""
+    with blaming(f"--device {args.device} does not work", "Run `fovea check`, or use the cpu."):
+        if args.device != "cpu":
             torch.cuda.set_device(torch.device(args.device).index or 0)
-            torch.ones(1, device=args.device).add(1).item()
-        memory = torch.cuda.mem_get_info()[1]
-    limits.check_memory(args, memory)
+        torch.ones(1, device=args.device).sum().item()
+    with blaming("--track cannot start", "Install wandb and log in, or set WANDB_MODE=offline."):
+        if args.track:
+            import_module("wandb").login()
+    try:
+        compiled(torch.sin, args)(torch.ones(1, device=args.device))
+    except RuntimeError as error:
+        print(f"Training without torch.compile, which fails here: {str(error).splitlines()[0]}")
+        args = replace(args, compile=False)
+    has_bf16 = torch.cpu.get_capabilities().get("avx512_bf16", False)
+    if "cuda" in args.device:
+        has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    if getattr(args, "bf16", False) and not has_bf16:
+        print(f"Training in float32, since this {args.device} has no bfloat16.")
+        args = replace(args, bf16=False)  # type: ignore[call-arg, unused-ignore]
+    torch.manual_seed(args.seed)
+    torch.set_flush_denormal(True)  # Adam's moments of idle units decay into them, and are slow
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.benchmark = True
+    machine.keep_freed_memory()
     return args
 
 
-def write_file(path: Path, content: dict[str, Any] | bytes) -> None:
-    if isinstance(content, dict) and path.suffix != ".pt":
-        return files.write_json(path, content)
-    with files.replacing(path) as file:
-        if isinstance(content, bytes):
-            file.write(content)
-        else:
-            torch.save(content, file)
+def parse_args(argv: list[str] | None = None) -> Args:
+    """The command line, over the settings of the run in --run-dir, the preset and the defaults."""
+    argv = sys.argv[1:] if argv is None else argv
+    given = tyro.cli(Args, args=[word for word in argv if word not in ("-h", "--help")])
+    stored = stored_config(Path(given.run_dir).expanduser()) if given.run_dir else {}
+    best = "cuda" if torch.cuda.device_count() else "cpu"
+    device = best if given.device == "auto" else given.device
+    usual = stored.get("preset", "quick" if device == "cpu" else "paper")
+    preset = usual if given.preset == "auto" else given.preset
+    task = envs.find_task(stored.get("env", given.env))
+
+    values = asdict(Args())
+    for pattern, row in PRESETS.items():
+        if fnmatch.fnmatch(f"{preset} {task.name}", pattern):
+            values |= row
+    values["num_envs"] = values["num_envs"] if task.copyable else 1
+    values |= {name: stored[name] for name in values if name in stored}
+    values["eval_modes"] = tuple(mode for mode in values["eval_modes"] if mode in task.all_modes())
+    args = tyro.cli(Args, args=argv, default=Args(**values))
+    check_ranges(args)
+
+    task = envs.find_task(args.env)
+    modes = tuple(dict.fromkeys(map(task.mode, args.eval_modes)))
+    return replace(args, env=task.name, preset=preset, device=device, eval_modes=modes)
 
 
-def read_file(path: Path) -> dict[str, Any]:
-    """A checkpoint, a JSON file, or an export's description with the export under "program"."""
-    with files.reading(path):
-        if path.suffix == ".pt2":
-            return {**files.read_description(path), "program": torch.export.load(path)}
-        if path.suffix == ".pt":
-            return files.check_format(path, torch.load(path, "cpu", weights_only=True))
-    return files.read_json(path)
-
-
-class Run(Folder):
-    """A run's steps, curves and checkpoint. `parts` is what is saved, `inputs` what it is fed."""
-
-    def __init__(
-        self, args: Args, parts: dict[str, Any], replay: Any = None, **inputs: Any
-    ) -> None:
-        super().__init__(args, SCRIPT, inputs)
-        self.parts = parts
-        self.replay = replay
-        self.open(self.load, replay.nbytes if replay else 0)
-        # Purging hides what an earlier attempt logged after its last checkpoint.
-        self.writer = SummaryWriter(self.dir, purge_step=self.step + 1)
-
-    settings = staticmethod(SCRIPT.settings)
-
-    def steps(self) -> Iterator[int]:
-        """Counts the remaining steps from 1, and saves when due, at the end and on a signal."""
-        total = self.args.total_steps
-        started = time.monotonic() - self.seconds
-        with self.progress_bar(), on_stop_signals(STOP.set):
-            while self.step < total:
-                self.step += 1
-                yield self.step
-                self.seconds = time.monotonic() - started
-                self.bar.update()
-                if self.step % self.args.checkpoint_every == 0 or self.step == total:
-                    self.save()
-                if STOP.is_set():
-                    self.stop()
-        self.delete_replay()
-
-    def stop(self) -> None:
-        self.save()
-        self.close()
-        STOP.clear()
-        raise KeyboardInterrupt
-
-    def log_update(self, metrics: dict[str, Any]) -> None:
-        self.updates += 1
-        if self.updates % 50 == 1 and self.step > self.logged:  # seldom: it waits for the device
-            self.logged = self.step
-            self.check_finite(metrics)
-            counts = {f"charts/{name}": count for name, count in self.counts().items()}
-            for tag, value in (metrics | counts).items():
-                self.writer.add_scalar(tag, value, self.step)
-
-    def check_finite(self, values: dict[str, Any]) -> None:
-        for name, value in values.items():
-            if not torch.as_tensor(value).isfinite().all():
-                cause = f"{name} is NaN at step {self.step}"
-                raise UserError(f"{cause}; the last checkpoint stands. Lower --lr.")
-
-    def save(self) -> None:
-        self.check_finite(self.parts["networks"].state_dict())
-        self.writer.flush()
-        state = {name: part.state_dict() for name, part in self.parts.items()}
-        state |= dict(format=FORMAT, step=self.step, updates=self.updates, seconds=self.seconds)
-        state["rng"] = {"cpu": torch.get_rng_state()}
-        if self.args.device != "cpu":
-            state["rng"]["cuda"] = torch.cuda.get_rng_state(self.args.device)
-        if self.replay and self.step < self.args.total_steps:
-            state["rows"] = self.replay.save(self.dir / "replay")
-        write_file(self.dir / "checkpoint.pt", state)
-        if "rows" in state:
-            self.replay.prune(self.dir / "replay")
-        self.clock.save(self.seconds, self.parts.get("episode"))
-
-    def load(self) -> None:
-        state = read_file(self.dir / "checkpoint.pt")
-        self.step = state["step"]
-        self.updates = state["updates"]
-        self.seconds = state["seconds"]
-        if "rows" in state:
-            self.replay.load(self.dir / "replay", state["rows"])
-        for name, part in self.parts.items():
-            part.load_state_dict(state[name])
-        torch.set_rng_state(state["rng"]["cpu"])
-        if self.args.device != "cpu" and "cuda" in state["rng"]:
-            torch.cuda.set_rng_state(state["rng"]["cuda"], self.args.device)
-
-    def export(self, name: str, network: nn.Module, example: np.ndarray, **about: Any) -> None:
-        """Stores a network for the CPU and any batch size, in a file that torch alone can load."""
-        if self.results and (self.dir / name).exists():
-            return  # other runs know their teacher by this file
-        network = copy.deepcopy(network).cpu().eval().requires_grad_(False)
-        for parameter in network.parameters():
-            parameter.data = parameter.clone(memory_format=torch.contiguous_format)
-        batch = torch.from_numpy(np.stack([example, example]))  # a batch of one would stay fixed
-        program = torch.export.export(network, (batch,), dynamic_shapes=[{0: Dim.DYNAMIC}])
-        for node in program.graph.nodes:  # the rest would tie the file to this checkout
-            node.meta = {key: node.meta[key] for key in node.meta if key == "val"}
-        about |= {"format": FORMAT, "algo": ALGO, "env": self.args.env}
-        with files.replacing(self.dir / name) as file:
-            torch.export.save(program, file, extra_files={"fovea.json": json.dumps(about)})
+def check_ranges(args: Args) -> None:
+    ranges = {name: span for names, span in RANGES.items() for name in names.split()}
+    ranges["total_steps"] = max(args.start_steps, args.num_envs) + args.update_every, 2**31
+    ranges["buffer_size"] = (getattr(args, "frame_stack", 1) + 3) * args.num_envs, 2**31
+    for name, (low, high) in ranges.items():
+        if (value := getattr(args, name)) is not None and not low <= value <= high:
+            raise UserError(f"--{name.replace('_', '-')} cannot be {value}. Give {low} to {high}.")
+    for name, value in asdict(args).items():
+        if value in ((), ""):
+            raise UserError(f"--{name.replace('_', '-')} is empty. Give it a value.")
 
 
 if __name__ == "__main__":
+    if not torch.cuda.device_count():
+        machine.cap_memory()  # or the kernel would end an oversized run without a word
     with exiting():
         main(parse_args())

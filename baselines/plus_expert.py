@@ -7,55 +7,74 @@ The expert, the student and the collection of data are EAGLE's. There is no crit
 loss L takes the place of the RL loss, and each method keeps what it does about distraction.
 
     python baselines/plus_expert.py --env rmdb_pegbox --method sgqn    # run it again to resume
-
-Part 1 is the paper: you can stop after `main`. Part 2 is our additions, and Part 3 housekeeping.
 """
 
 import copy
-import functools
-import itertools
+import fnmatch
+import hashlib
 import json
 import math
+import os
 import re
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, replace
+from importlib import import_module
 from pathlib import Path
-from typing import Any, Literal
+from types import SimpleNamespace
+from typing import Any, Literal, cast
 
+import numpy as np
+import torch
+import torch.nn.functional as F
 import tyro
+from tensordict.nn import CudaGraphModule
+from torch import Tensor, nn
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+
+import envs
+from envs import UserError, blaming, files, machine, origins, panels
+from envs.own.labelling import find_program
+from envs.stopping import STOP, exiting, on_signal
 
 
 @dataclass
 class Args:
-    """Figure 7. A flag overrides the preset. Those marked "ours" are not in the paper."""
+    """EAGLE's Figure 7. A flag overrides the preset."""
 
-    # The run
     env: str = "walker_walk"  # task, as listed by `python -m envs list`, or a gymnasium id
     seed: int = 0  # seeds the networks, the episodes and every random draw
     preset: Literal["auto", "paper", "quick", "smoke"] = "auto"  # auto: paper on a GPU, else quick
     device: str = "auto"  # cpu, cuda or cuda:N
     run_dir: str | None = None  # the run's folder; by default under runs/, named for the settings
-    expert: str | None = None  # a run folder, .pt2 or module:callable; by default one is trained
+    expert: str | None = None  # a run's folder, .pt2 or module:callable; by default one is trained
 
-    # The paper: the student (Table 6, and DrQ-v2's where it is silent)
-    total_steps: int = 500_000  # agent steps
+    # The environments
+    num_envs: int = 16  # environments side by side; the paper has one
     action_repeat: int = 2  # simulator frames to an agent step
     frame_stack: int = 3  # frames in an observation
+    image_size: int | None = None  # side of a frame in pixels; by default the task's
+    camera: str | None = None  # a camera's name or number; by default the task's
+
+    # The student (Table 6, and DrQ-v2's where it is silent)
+    total_steps: int = 500_000  # agent steps, over all environments
     start_steps: int = 256  # steps collected before the first update
     update_every: int = 2  # steps to an update
     batch_size: int = 256  # observations to an update
     buffer_size: int = 500_000  # steps that the replay keeps
     lr: float = 1e-4  # the student's learning rate
-    feature_dim: int = 50  # width of the student's trunk
-    hidden_dim: int = 1024  # width of the layers after it
-    fast_render: bool = False  # ours: coarser shapes and shadows, but in the final evaluation
+    feature_dim: int = 50  # width of its trunk
+    hidden_dim: int = 1024  # width of the layers after that
 
-    # The method that is given an expert, with Figure 7's settings from its own script
-    method: Literal["svea", "soda", "sgqn", "vai"] = "svea"
+    # The method that is given an expert, with the settings of its own script
+    method: Literal["svea", "soda", "sgqn", "vai"] = "svea"  # whose device the student gets
     aug: Literal["overlay", "conv"] = "overlay"  # the strong augmentation; not VAI's
     overlay_dir: str | None = None  # pictures; by default Places365 if downloaded, else generated
+    overlay_count: int = 65_536  # pictures that are drawn from there
     aux_lr: float = 3e-4  # SODA and SGQN: the auxiliary task's learning rate
     aux_tau: float = 0.005  # SODA: how far the slow copy moves
     quantile: float = 0.95  # SGQN: the share of a frame's pixels that its mask drops
@@ -63,267 +82,262 @@ class Args:
     decoder_channels: int = 32  # SGQN: width of the decoder's first layer
     masker: str | None = None  # VAI: the folder of `vai.py --stages 2`; by default one is trained
 
-    # Checkpoints, evaluation and speed
-    checkpoint_every: int = 10_000  # steps between checkpoints
-    eval_every: int = 10_000  # steps between short evaluations; 0 for none
-    eval_short_episodes: int = 2  # episodes a mode in a short evaluation
+    # Speed, checkpoints and evaluation
+    compile: bool = True  # torch.compile the losses
+    bf16: bool = True  # train in bfloat16, if the device has it
+    fast_render: bool = False  # coarser shapes and shadows, but in the final evaluation
+    checkpoint_every: int = 50_000  # steps between checkpoints
+    eval_every: int = 100_000  # steps between short evaluations, for the curves; 0 for none
     eval_modes: tuple[str, ...] = ("train", "color_easy", "color_hard", "video_easy", "video_hard")
     """modes to score"""
     eval_episodes: int = 30  # episodes a mode in the final evaluation
     video_dir: str | None = None  # clips for the video modes, in place of the benchmark's
-    bf16: bool = False  # train the policy's convolutions in bfloat16
-
-    # The view, and logging
-    image_size: int | None = None  # side of a frame in pixels; by default the task's
-    camera: str | None = None  # a camera's name or number; by default the task's
     track: bool = False  # also log to Weights & Biases
 
 
 # The defaults above are `paper`. Each row that matches "preset task" applies, from the top down.
 PRESETS: dict[str, dict[str, Any]] = {
     "quick *": dict(  # as eagle.py's `quick`
-        total_steps=16_000, start_steps=64, batch_size=32, lr=5e-4, hidden_dim=256,
-        fast_render=True, checkpoint_every=1000, eval_every=6000, eval_short_episodes=1,
-        eval_episodes=25, decoder_channels=4),
-    "quick cartpole_*": dict(action_repeat=8),  # the repeats of drqv2_expert.py's `quick`
+        num_envs=2, total_steps=16_000, start_steps=64, batch_size=32, lr=5e-4, hidden_dim=256,
+        overlay_count=8192, decoder_channels=4, fast_render=True, checkpoint_every=1000,
+        eval_every=6000, eval_episodes=25),
+    "quick walker_stand": dict(action_repeat=4, total_steps=4000),  # repeats as the experts have
+    "quick cartpole_*": dict(action_repeat=8),
     "quick ball_in_cup_*": dict(action_repeat=4),
-    "quick walker_stand": dict(action_repeat=4, total_steps=4000),
     "quick cheetah_run": dict(action_repeat=4),
     "quick finger_turn_*": dict(action_repeat=4),
     "quick finger_spin": dict(action_repeat=1),
     "smoke *": dict(
-        total_steps=30, action_repeat=100, start_steps=8, batch_size=4, hidden_dim=32,
-        fast_render=True, checkpoint_every=12, eval_every=20, eval_short_episodes=1,
-        eval_modes=("train", "color_hard", "video_hard"), eval_episodes=1,
-        decoder_channels=2),
-    "* rmdb_*": dict(action_repeat=1, frame_stack=1, aug="conv", consistency=1.0,
-                     eval_modes=("train", "test1", "test2", "test3", "test4", "test5")),
-    "* dogb_*": dict(action_repeat=1, frame_stack=1, buffer_size=100_000,
-                     eval_modes=("train", "backgrounds", "scenarios")),
+        num_envs=1, action_repeat=100, total_steps=30, start_steps=8, batch_size=4, hidden_dim=32,
+        overlay_count=8, decoder_channels=2, compile=False, fast_render=True, checkpoint_every=12,
+        eval_every=20, eval_modes=("train", "color_hard", "video_hard"), eval_episodes=1),
+    "* rmdb_*": dict(
+        action_repeat=1, frame_stack=1, aug="conv", consistency=1.0,
+        eval_modes=("train", "test1", "test2", "test3", "test4", "test5")),
+    "* dogb_*": dict(
+        action_repeat=1, frame_stack=1, buffer_size=100_000,
+        eval_modes=("train", "backgrounds", "scenarios")),
     "* *:*": dict(action_repeat=1),  # a gymnasium environment
     "quick dogb_*": dict(action_repeat=4),
     "smoke rmdb_*": dict(action_repeat=5, eval_modes=("train", "test1")),
     "smoke dogb_*": dict(action_repeat=50),
 }  # fmt: skip
 
-try:
-    from envs import UserError, flags
-except ImportError as error:
-    raise SystemExit(f"error: {error}. Install fovea, or rename your own `envs`.") from None
-
-SCRIPT = flags.Script(__file__, Args, PRESETS, re.compile(f"{flags.FREE.pattern}|masker"))
-if __name__ == "__main__" and {"-h", "--help"} & set(sys.argv):
-    tyro.cli(Args, default=SCRIPT.help_values())  # before the seconds that importing torch takes
-
-import numpy as np
-import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
-from torch.export import Dim
-from torch.export.passes import move_to_device_pass
-from torch.optim import Optimizer
-from torch.utils.tensorboard import SummaryWriter
-
-import envs
-from envs import Overlays, cache, episodes, files, gpu, limits, masks, origins, panels, teachers
-from envs.own import experts
-from envs.episodes import Episode
-from envs.files import FORMAT
-from envs.folders import Folder
-from envs.limits import check_learner
-from envs.data.overlays import overlay_source, warn_of_skipped
-from envs.scores import report
-from envs.stopping import STOP, exiting, on_stop_signals
-
 Tensors = dict[str, Tensor]
 
-# ======================================= Part 1: the paper ========================================
-# Images are (B, 3 * frames, H, W) in [0, 1]. Masks are (B, frames, H, W), and 1 on what is kept.
+# ------------------------------------------- The method -------------------------------------------
+# A batch's observations are stacks of K frames, (B, K, 3, H, W), in [0, 1]. The student imitates
+#   with SVEA  from the observation and from a strongly augmented copy;
+#   with SODA  from the observation, while its encoder predicts a slow copy's view from that copy;
+#   with SGQN  alike when all but its salient pixels are hidden, and predicts those from that copy;
+#   with VAI   from frames that a frozen masker has cleared, and that are then speckled.
 
 
-def distillation_loss(action: Tensor, label: Tensor) -> Tensor:
-    """Eq. 7."""
-    return (action - label).square().sum(dim=1).mean()
+def strong_view(batch: Tensors, pictures: Tensor, args: Args) -> Tensor:
+    if args.method == "vai":
+        return Speckles()(batch["obs"])
+    obs = random_shift(batch["obs"]) if args.method == "soda" else batch["obs"]  # its second crop
+    return random_conv(obs) if args.aug == "conv" else random_overlay(obs, pictures, 0.5)
 
 
-class Distilled(nn.Module):
-    """EAGLE's student, and its loss L. A subclass adds one method's device against distraction."""
-
-    def __init__(self, size: int, action_dim: int, args: Args, overlays: Any = None) -> None:
+class PlusExpert(nn.Module):
+    def __init__(self, size: int, action_dim: int, args: Args) -> None:
         super().__init__()
         self.args = args
-        self.overlays = overlays
-        self.student = PaperStudent(size, action_dim, args).apply(orthogonal_init)
-        to_device(self, args.device)
-        self.policy: nn.Module = self.student
-        self.optimizers = {"student": adam(self.student, args.lr)}
+        self.student = Student(size, action_dim, args).apply(orthogonal_init)
+        trained: dict[str, list[nn.Module]] = {"student": [self.student]}
+        if args.method == "soda":
+            self.projector = batch_normed_mlp(32 * ((size - 1) // 2 - 6) ** 2, 100)
+            self.predictor = batch_normed_mlp(100, 100)
+            self.slow_encoder = copy.deepcopy(self.student.encoder).requires_grad_(False)
+            self.slow_projector = copy.deepcopy(self.projector).requires_grad_(False)
+            trained["consistency"] = [self.student.encoder, self.projector, self.predictor]
+        if args.method == "sgqn":
+            self.decoder = mask_decoder(size, action_dim, args)
+            trained["prediction"] = [self.student.encoder, self.student.head[:3], self.decoder]
+        if args.method == "vai":
+            self.masker = Masker(size).eval().requires_grad_(False)
+        self.to(args.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.optimizers, self.losses = {}, {}
+        for name, networks in trained.items():
+            lr = args.lr if name == "student" else args.aux_lr
+            self.optimizers[name] = adam(nn.ModuleList(networks), lr)
+            self.losses[name] = compiled(getattr(self, f"{name}_losses"), args)
 
-    def learn(self, replay: "Replay", step: int) -> tuple[Tensors, tuple[Tensor, ...]]:
-        """One update. Returns the losses, and the views for panel.png."""
-        args = self.args
-        batch = student_batch(replay, args.batch_size, args.frame_stack)
-        pool = current_pool(self.overlays, step // args.update_every * args.batch_size, args.device)
-        losses, views = self.update(batch["obs"], batch["label"], pool)
-        return {f"losses/{name}": loss for name, loss in losses.items()}, (batch["obs"], *views)
+    def action(self, obs: Tensor) -> Tensor:
+        return self.student(255 * obs.flatten(1, 2))
 
-    def update(self, obs: Tensor, label: Tensor, pool: Tensor) -> tuple[Tensors, list[Tensor]]:
-        raise NotImplementedError
+    def student_losses(self, batch: Tensors) -> Tensors:
+        """Eq. 7, averaged over the views that the method imitates from."""
+        views = {"svea": ["obs", "strong"], "vai": ["strong"]}.get(self.args.method, ["obs"])
+        actions = torch.stack([self.action(batch[view]) for view in views])
+        loss = (actions - batch["label"]).square().sum(dim=2).mean()
+        if self.args.method != "sgqn":
+            return {"student": loss, "distillation": loss}
+        change = F.mse_loss(actions[0], self.action(batch["masked"]))
+        total = loss + self.args.consistency * change
+        return {"student": total, "distillation": loss, "change": change}
 
-    def imitate(self, streams: list[Tensor], label: Tensor) -> Tensors:
-        """One step on the mean of L over these views."""
-        actions = torch.cat([self.student.from_unit(images) for images in streams])
-        loss = distillation_loss(actions, label.repeat(len(streams), 1))
-        descend(self.optimizers["student"], loss)
-        return {"distillation": loss}
+    def consistency_losses(self, batch: Tensors) -> Tensors:
+        """SODA's mean squared difference of two directions: (2 - 2 cos) / dimensions."""
+        features = self.student.encoder(batch["strong"].flatten(1, 2) - 0.5).flatten(1)
+        slow_features = self.slow_encoder(batch["obs"].flatten(1, 2) - 0.5).flatten(1)
+        prediction = self.predictor(self.projector(features)).float()
+        target = self.slow_projector(slow_features).float()
+        return {"consistency": F.mse_loss(F.normalize(prediction), F.normalize(target))}
 
-    def strong(self, obs: Tensor, pool: Tensor) -> Tensor:
-        return random_conv(obs) if self.args.aug == "conv" else random_overlay(obs, pool)
+    def prediction_losses(self, batch: Tensors) -> Tensors:
+        """SGQN's decoder gets the student's trunk, and the expert's action."""
+        features = self.student.encoder(batch["strong"].flatten(1, 2) - 0.5)
+        trunk = self.student.head[:3](features.movedim(1, 3).flatten(1))
+        logits = self.decoder(torch.cat([trunk, batch["label"]], dim=1)).float()
+        mask = batch["mask"].expand_as(batch["strong"]).flatten(1, 2).float()
+        return {"prediction": F.binary_cross_entropy_with_logits(logits, mask)}
 
+    def update(self, batch: Tensors) -> Tensors:
+        """A step on the student's loss, and then one on the auxiliary task, if there is one."""
+        losses: Tensors = {}
+        for name, optimizer in self.optimizers.items():
+            with autocast(self.args):
+                losses |= self.losses[name](batch)
+            descend(optimizer, losses[name])
+        if self.args.method == "soda":
+            soft_update(self.slow_encoder, self.student.encoder, self.args.aux_tau)
+            soft_update(self.slow_projector, self.projector, self.args.aux_tau)
+        return {name: loss.detach() for name, loss in losses.items()}
 
-class SveaExpert(Distilled):
-    def update(self, obs: Tensor, label: Tensor, pool: Tensor) -> tuple[Tensors, list[Tensor]]:
-        strong = self.strong(obs, pool)
-        return self.imitate([obs, strong], label), [strong]
-
-
-class SodaExpert(Distilled):
-    def __init__(self, size: int, action_dim: int, args: Args, overlays: Any = None) -> None:
-        super().__init__(size, action_dim, args, overlays)
-        if args.batch_size < 2:
-            raise UserError("BatchNorm needs two samples. Raise --batch-size.")
-        convs = nn.Sequential(self.student.early, self.student.late)
-        features = 32 * ((size - 1) // 2 - 6) ** 2
-        self.consistency = Consistency(convs, features, 100).to(args.device)
-        self.optimizers["consistency"] = adam(self.consistency.online, args.aux_lr)
-
-    def update(self, obs: Tensor, label: Tensor, pool: Tensor) -> tuple[Tensors, list[Tensor]]:
-        losses = self.imitate([obs], label)
-        strong = self.strong(shift(obs, random_offsets(len(obs), obs.device), reach=4), pool)
-        step = self.optimizers["consistency"], strong - 0.5, obs - 0.5, self.args.aux_tau
-        return losses | {"consistency": self.consistency.learn(*step)}, [strong]
-
-
-class SgqnExpert(Distilled):
-    def __init__(self, size: int, action_dim: int, args: Args, overlays: Any = None) -> None:
-        super().__init__(size, action_dim, args, overlays)
-        self.trunk = nn.Sequential(self.student.early, self.student.late, self.student.head[:3])
-        self.decoder = MaskDecoder(size, action_dim, args).to(args.device)
-        self.optimizers["prediction"] = adam(nn.ModuleList([self.trunk, self.decoder]), args.aux_lr)
-
-    def update(self, obs: Tensor, label: Tensor, pool: Tensor) -> tuple[Tensors, list[Tensor]]:
-        mask = self.mask_of(obs)
-        masked = hidden_outside(obs, mask)
-        action = self.student.from_unit(obs)
-        loss = distillation_loss(action, label)
-        change = F.mse_loss(action, self.student.from_unit(masked))
-        descend(self.optimizers["student"], loss + self.args.consistency * change)
-        prediction = self.decoder.loss(self.trunk(self.strong(obs, pool) - 0.5), label, mask)
-        descend(self.optimizers["prediction"], prediction)
-        return {"distillation": loss, "change": change, "prediction": prediction}, [mask, masked]
-
-    def mask_of(self, obs: Tensor) -> Tensor:
-        """With no critic, the saliency is that of the actions' summed sizes."""
-        gradient = guided_gradient(self.student, lambda obs: self.student.from_unit(obs).abs(), obs)
-        return salient(gradient, self.args.quantile)
+    def saliency(self, batch: Tensors) -> Tensors:
+        """That of the actions' summed sizes. Hooks and an inner gradient cannot be compiled."""
+        with autocast(self.args):
+            gradient = guided_gradient(self, lambda obs: self.action(obs).abs(), batch["obs"])
+        return {"mask": salient(gradient, self.args.quantile)}
 
     def shown_mask(self, pixels: Tensor) -> Tensor:
-        return self.mask_of(to_unit(pixels))
-
-
-class VaiExpert(Distilled):
-    """Frames are masked when they are stored, and the policy masks those that it sees."""
-
-    def __init__(self, size: int, action_dim: int, args: Args, overlays: Any = None) -> None:
-        super().__init__(size, action_dim, args, overlays)
-        self.masker = Masker().to(args.device).eval().requires_grad_(False)
-        self.policy = MaskedStudent(self.masker, self.student)
-
-    def update(self, obs: Tensor, label: Tensor, pool: Tensor) -> tuple[Tensors, list[Tensor]]:
-        noisy = speckled(obs)
-        return self.imitate([noisy], label), [noisy]
-
-    def masked(self, frames: Tensor) -> Tensor:
-        return (255 * self.masker(to_unit(frames))).round().byte()
-
-    def shown_mask(self, pixels: Tensor) -> Tensor:
-        return self.masker.masks(to_unit(pixels))
-
-
-def make_agent(size: int, action_dim: int, args: Args, overlays: Any = None) -> Distilled:
-    kinds = {"svea": SveaExpert, "soda": SodaExpert, "sgqn": SgqnExpert, "vai": VaiExpert}
-    return kinds[args.method](size, action_dim, args, overlays)
+        """SGQN's or VAI's, (B, K, H, W)."""
+        obs = pixels.unflatten(1, (-1, 3)) / 255
+        if self.args.method == "vai":
+            return self.masker.masks(obs)[:, :, 0]
+        return self.saliency({"obs": obs})["mask"][:, :, 0].float()
 
 
 def main(args: Args) -> None:
     """EAGLE's Algorithm 1, lines 13 to 23."""
-    args = prepare(check_learner(teachers.follow(args, SCRIPT)))
-    env = episodes.training_env(args)
-    pixels = env.reset()[0]["pixels"]
-    no_action = np.zeros_like(env.action_space.sample())
-    overlaid = args.aug == "overlay" and args.method != "vai"
-    overlays = overlay_source(args, pixels.shape[-1]) if overlaid else None
-    agent = make_agent(pixels.shape[-1], len(no_action), args, overlays)
-    replay = Replay(args, frame=pixels[-3:], label=no_action)
-    episode = Episode(env)
-    run, expert = start_run(args, agent, replay, episode)
+    args = prepare(args)
+    with make_envs(args) as env, Run(args, env) as run:
+        size = env.single_observation_space["pixels"].shape[-1]
+        vai = args.method == "vai"  # its pictures are the masker's
+        pictures = torch.empty(0) if vai else load_pictures(run, size, args.aug == "overlay")
+        agent = PlusExpert(size, env.single_action_space.shape[0], args)
+        update, saliency = graphed(agent.update, args), graphed(agent.saliency, args)
+        policy = nn.Sequential(MaskedPixels(agent.masker), agent.student) if vai else agent.student
+        replay = Replay(args, row_bytes=3 * size**2)
+        expert = load_expert(run)
+        if vai:
+            load_masker(run, agent.masker, size)
+        # Line 15: an episode is the student's, unless it has had more steps than the expert.
+        turns = {"student": torch.tensor(False), "lead": torch.arange(args.num_envs) % 2}
+        obs = run.begin(replay, turns, networks=agent, **agent.optimizers)
 
-    def store() -> None:
-        frame = episode.frame
-        if isinstance(agent, VaiExpert):
-            frame = act(agent.masked, frame, args.device)
-        replay.add(episode.age, frame=frame, label=expert(episode.obs["state"]))
+        for _ in run.steps():
+            frame, label = obs["pixels"][:, -3:], expert(obs["state"])
+            if vai:  # a frame is masked once, before it is stored
+                frame = act(MaskedPixels(agent.masker), frame).round().astype(np.uint8)
+            replay.add(age=obs["age"], frame=frame, label=label)
+            begins = torch.from_numpy(obs["age"] == 0)
+            turns["student"] = torch.where(begins, turns["lead"] <= 0, turns["student"])
+            turns["lead"] += torch.where(turns["student"], 1, -1)
+            action = np.where(turns["student"][:, None], act(policy, obs["pixels"]), label)
 
-    for step in run.steps():
-        if episode.over:
-            episode.begin(int(torch.randint(2**31, ())))
-            store()
-        student_turn = episode.number % 2 == 0  # the two collect alternate episodes
-        if student_turn:
-            episode.step(act(agent.policy, episode.obs["pixels"], args.device))
-        else:
-            episode.step(expert(episode.obs["state"]))
-        store()
-        if episode.over:
-            name = "episodic_return" if student_turn else "expert_return"
-            run.log_return(name, episode.total, episode.success)
+            # A GPU works through these updates while the environments step.
+            for _ in run.updates():
+                batch = sample_batch(replay, args)
+                if args.method == "sgqn":
+                    batch |= saliency(batch)
+                    batch["masked"] = hide_outside(batch["obs"], batch["mask"])
+                batch["strong"] = strong_view(batch, pictures, args)
+                run.log_losses(update(batch))
+                log_views(run, *(view for name, view in batch.items() if name != "label"))
+            obs, _, terminated, truncated, info = env.step(action)
 
-        if step >= args.start_steps and step % args.update_every == 0:
-            losses, views = agent.learn(replay, step)
-            draw_panel(run, *views)
-            run.log_update(losses)
-        if args.eval_every and step % args.eval_every == 0:
-            short_evaluation(run, agent.policy)
+            for index in np.flatnonzero(terminated | truncated):
+                name = "episodic_return" if turns["student"][index] else "expert_return"
+                run.log_score(name, info["score"][index])
+            for mode in args.eval_modes if run.due(args.eval_every) else ():
+                run.log_score(f"eval_{mode}", evaluate(policy, env, mode, episodes=2))
 
-    env.close()
-    if isinstance(agent, VaiExpert):
-        run.caveats += mask_caveats(agent.shown_mask, agent.policy, args)
-    final_evaluation(run, agent.policy, pixels, overlays)
+        run.export(policy, "pixels")
+        if vai:
+            run.results["mask"], caveats = envs.score_mask(
+                lambda x: agent.shown_mask(255 * torch.from_numpy(x).to(args.device)).cpu().numpy(),
+                expert,
+                env,
+            )
+            run.results["caveats"] += caveats
+        for mode in args.eval_modes:
+            film = run.dir / f"{mode}.mp4"
+            run.report(mode, evaluate(policy, env, mode, args.eval_episodes, film))
+        print(envs.score_table(run.results["eval"], run.results["caveats"]))
+
+
+@torch.no_grad()
+def act(network: nn.Module, obs: np.ndarray) -> np.ndarray:
+    device = next(network.parameters()).device
+    return network.eval()(torch.from_numpy(obs).to(device)).cpu().numpy()
+
+
+def evaluate(
+    policy: nn.Module, env: envs.Tasks, mode: str, episodes: int, film: Path | None = None
+) -> dict[str, Any]:
+    """On one thread and one observation at a time: an action's last bit changes the return."""
+    policy, threads = for_cpu(policy), torch.get_num_threads()
+    torch.set_num_threads(1)
+    with env.evaluation(mode, episodes, final=bool(film)) as test:
+        obs, _ = test.reset()
+        while not (test.done or STOP.is_set()):
+            seen = torch.from_numpy(obs.get("pixels", obs["state"]))
+            obs, *_ = test.step(torch.cat([policy(each) for each in seen.split(1)]).numpy())
+        torch.set_num_threads(threads)
+        return test.score(film)
+
+
+# -------------------------------------------- Networks --------------------------------------------
+
+
+class Student(nn.Module):
+    """π: DrQ-v2's encoder and actor, from pixels in [0, 255] to actions."""
+
+    def __init__(self, size: int, action_dim: int, args: Args) -> None:
+        super().__init__()
+        self.encoder = nn.Sequential(nn.Conv2d(3 * args.frame_stack, 32, 3, stride=2), nn.ReLU())
+        for _ in range(3):
+            self.encoder.extend([nn.Conv2d(32, 32, 3), nn.ReLU()])
+        features = 32 * ((size - 1) // 2 - 6) ** 2
+        trunk = nn.Linear(features, args.feature_dim), nn.LayerNorm(args.feature_dim), nn.Tanh()
+        actor = mlp(args.feature_dim, args.hidden_dim, action_dim)
+        self.head = nn.Sequential(*trunk, actor)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        features = self.encoder(pixels / 255 - 0.5)
+        logits = self.head(features.movedim(1, 3).flatten(1))  # channels last, as in memory
+        return logits.float().tanh()  # bfloat16 would round it to ±1, and its gradient to 0
+
+
+def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
+    layers = nn.Linear(inputs, hidden), nn.ReLU(), nn.Linear(hidden, hidden), nn.ReLU()
+    return nn.Sequential(*layers, nn.Linear(hidden, outputs))
+
+
+def orthogonal_init(layer: nn.Module) -> None:
+    if isinstance(layer, nn.Linear | nn.Conv2d):
+        nn.init.orthogonal_(layer.weight, gain=1 if isinstance(layer, nn.Linear) else math.sqrt(2))
+        if layer.bias is not None:
+            nn.init.zeros_(layer.bias)
 
 
 # ------------------------------------------ From soda.py ------------------------------------------
 
 
-def consistency_loss(prediction: Tensor, target: Tensor) -> Tensor:
-    """The mean squared difference of the two directions: (2 - 2 cos) / dimensions."""
-    return F.mse_loss(F.normalize(prediction, dim=1), F.normalize(target, dim=1))
-
-
-class Consistency(nn.Module):
-    """From an augmented view, it predicts how a slow copy of the encoder sees the clean one."""
-
-    def __init__(self, convs: nn.Module, features: int, width: int) -> None:
-        super().__init__()
-        self.online = nn.Sequential(convs, normed_mlp(features, width), normed_mlp(width, width))
-        self.slow = copy.deepcopy(self.online[:2]).requires_grad_(False)  # it has no predictor
-
-    def learn(self, optimizer: Optimizer, augmented: Tensor, clean: Tensor, tau: float) -> Tensor:
-        loss = consistency_loss(self.online(augmented), self.slow(clean))
-        descend(optimizer, loss)
-        soft_update(self.slow, self.online[:2], tau)
-        return loss
-
-
-def normed_mlp(inputs: int, width: int) -> nn.Sequential:
+def batch_normed_mlp(inputs: int, width: int) -> nn.Sequential:
     """SODA's projector and predictor. The norm always uses the batch's statistics."""
     first = nn.Linear(inputs, width), nn.BatchNorm1d(width, track_running_stats=False), nn.ReLU()
     return nn.Sequential(*first, nn.Linear(width, width)).apply(orthogonal_init)
@@ -355,610 +369,564 @@ def guided_gradient(network: nn.Module, value: Callable[[Tensor], Tensor], obs: 
 
 def salient(gradient: Tensor, quantile: float) -> Tensor:
     """M: the pixels at or above their frame's quantile, by their strongest colour."""
-    strength = by_frame(gradient.contiguous()).abs().amax(dim=2)  # (B, frames, H, W)
+    strength = gradient.contiguous().abs().amax(dim=2, keepdim=True)
     rank = math.ceil(quantile * (strength[0, 0].numel() - 1)) + 1
-    threshold = strength.flatten(2).kthvalue(rank).values  # far faster than `torch.quantile`
-    return (strength >= threshold[..., None, None]).float()
+    threshold = strength.flatten(3).kthvalue(rank).values  # far faster than `torch.quantile`
+    return strength >= threshold[..., None, None]
 
 
-def hidden_outside(obs: Tensor, mask: Tensor) -> Tensor:
+def hide_outside(frames: Tensor, mask: Tensor) -> Tensor:
     """Outside the mask there is one grey for the whole batch, drawn from the batch's range."""
-    grey = torch.lerp(*obs.aminmax(), torch.rand((), device=obs.device))
-    return masked_blend(obs, grey.expand_as(obs), mask)
+    grey = torch.lerp(*frames.aminmax(), torch.rand((), device=frames.device))
+    return torch.where(mask, frames, grey)
 
 
-def masked_blend(inside: Tensor, outside: Tensor, mask: Tensor) -> Tensor:
-    """Eq. 6: mask * inside + (1 - mask) * outside, each frame under its own mask."""
-    return torch.lerp(by_frame(outside), by_frame(inside), mask[:, :, None]).flatten(1, 2)
-
-
-class MaskDecoder(nn.Sequential):
+def mask_decoder(size: int, action_dim: int, args: Args) -> nn.Sequential:
     """From a projection and an action to a mask's logits, for each colour of each frame."""
-
-    def __init__(self, size: int, action_dim: int, args: Args) -> None:
-        width, side = args.decoder_channels, size // 4
-        super().__init__(
-            *(nn.Linear(args.feature_dim + action_dim, width * side**2), nn.ReLU()),
-            nn.Unflatten(1, (width, side, side)),
-            *(nn.Conv2d(width, 4 * width, 3, padding=1), nn.ReLU(), nn.Upsample(size // 2)),
-            *(nn.Conv2d(4 * width, 2 * width, 3, padding=1), nn.ReLU(), nn.Upsample(size)),
-            nn.Conv2d(2 * width, 3 * args.frame_stack, 3, padding=1),
-        )
-
-    def loss(self, projected: Tensor, action: Tensor, mask: Tensor) -> Tensor:
-        logits = self(torch.cat([projected, action], dim=1))
-        return F.binary_cross_entropy_with_logits(logits, mask.repeat_interleave(3, dim=1))
+    width, side = args.decoder_channels, size // 4
+    return nn.Sequential(
+        *(nn.Linear(args.feature_dim + action_dim, width * side**2), nn.ReLU()),
+        nn.Unflatten(1, (width, side, side)),
+        *(nn.Conv2d(width, 4 * width, 3, padding=1), nn.ReLU(), nn.Upsample(size // 2)),
+        *(nn.Conv2d(4 * width, 2 * width, 3, padding=1), nn.ReLU(), nn.Upsample(size)),
+        nn.Conv2d(2 * width, 3 * args.frame_stack, 3, padding=1),
+    )
 
 
 # ------------------------------------------ From vai.py -------------------------------------------
 
 
-def conv_block(inputs: int, outputs: int, stride: int = 1, kernel: int = 3) -> nn.Sequential:
-    conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2)
-    return nn.Sequential(conv, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))
-
-
-def doubling() -> nn.Module:
-    return nn.Upsample(scale_factor=2, mode="bilinear", align_corners=True)
-
-
 class Masker(nn.Module):
-    """VAI's adapter. As a layer, it multiplies each frame of a stack by that frame's soft mask."""
+    """VAI's adapter. As a layer, it multiplies each frame, (..., 3, H, W), by its soft mask."""
 
-    def __init__(self) -> None:
+    def __init__(self, size: int) -> None:
         super().__init__()
         self.first = nn.Sequential(conv_block(3, 16, 2), conv_block(16, 16))
-        self.value = conv_block(16, 16, 2)
-        self.gate = conv_block(16, 16, 2)
+        self.value, self.gate = conv_block(16, 16, 2), conv_block(16, 16, 2)
         self.last = conv_block(16, 16)
-        coarse = conv_block(16, 16), conv_block(16, 16), doubling()
-        self.decoder = nn.Sequential(*coarse, conv_block(16, 16), conv_block(16, 1))
+        coarse = conv_block(16, 16), conv_block(16, 16), nn.UpsamplingBilinear2d(scale_factor=2)
+        fine = conv_block(16, 16), conv_block(16, 1), nn.UpsamplingBilinear2d(size)
+        self.decoder = nn.Sequential(*coarse, *fine, nn.Hardtanh(0, 1))
 
     def encode(self, frames: Tensor) -> Tensor:
         features = self.first(frames)
         return self.last(self.value(features) * self.gate(features).sigmoid())
 
-    def decode(self, features: Tensor, size: int) -> Tensor:
-        masks = F.interpolate(self.decoder(features), size, mode="bilinear", align_corners=True)
-        return masks.clamp(0, 1)
+    def masks(self, frames: Tensor) -> Tensor:
+        return self.decoder(self.encode(frames.flatten(0, -4))).unflatten(0, frames.shape[:-3])
 
-    def masks(self, images: Tensor) -> Tensor:
-        """(B, 3 * frames, H, W) -> (B, frames, H, W)."""
-        masks = self.decode(self.encode(by_frame(images).flatten(0, 1)), images.shape[-1])
-        return masks.unflatten(0, (images.shape[0], -1))[:, :, 0]
-
-    def forward(self, images: Tensor) -> Tensor:
-        return images * self.masks(images).repeat_interleave(3, dim=1)
+    def forward(self, frames: Tensor) -> Tensor:
+        return frames * self.masks(frames)
 
 
-def speckled(images: Tensor) -> Tensor:
+def conv_block(inputs: int, outputs: int, stride: int = 1, kernel: int = 3) -> nn.Sequential:
+    conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2)
+    return nn.Sequential(conv, nn.BatchNorm2d(outputs), nn.ReLU())
+
+
+class Speckles(nn.Module):
     """15 coloured squares of 1 to 5 px a frame, and faint noise: what a masker may let through."""
-    frames = by_frame(images).flatten(0, 1).clone()
-    count, _, size, _ = frames.shape
-    device = images.device
-    sides = (2 * torch.randn(count, 15, 1, device=device)).long().clamp(1, 5)
-    corners = (torch.rand(2, count, 15, 1, device=device) * (size + 1 - sides)).long()
-    rows, columns = corners + torch.arange(5, device=device).minimum(sides - 1)
-    which = torch.arange(count, device=device)[:, None, None, None]
-    colors = torch.rand(count, 15, 1, 1, 3, device=device)
-    frames[which, :, rows[..., None], columns[..., None, :]] = colors
-    return frames.view_as(images).add_(torch.randn_like(images), alpha=0.005)
+
+    def forward(self, stacks: Tensor) -> Tensor:
+        frames = stacks.flatten(0, 1).clone()
+        count, size, device = len(frames), frames.shape[-1], frames.device
+        sides = (2 * torch.randn(count, 15, 1, device=device)).long().clamp(1, 5)
+        corners = (torch.rand(2, count, 15, 1, device=device) * (size + 1 - sides)).long()
+        rows, columns = corners + torch.arange(5, device=device).minimum(sides - 1)
+        which = torch.arange(count, device=device)[:, None, None, None]
+        colors = torch.rand(count, 15, 1, 1, 3, device=device)
+        frames[which, :, rows[..., None], columns[..., None, :]] = colors
+        return frames.view_as(stacks) + 0.005 * torch.randn_like(stacks)
 
 
-# -------------------------------------------- Networks --------------------------------------------
-
-
-class MaskedStudent(nn.Module):
-    def __init__(self, masker: Masker, student: "PaperStudent") -> None:
-        super().__init__()
-        self.masker = masker
-        self.student = student
+class MaskedPixels(nn.Sequential):
+    """A masker, from a stack of pixels in [0, 255] to the same."""
 
     def forward(self, pixels: Tensor) -> Tensor:
-        return self.student.from_unit(self.masker(to_unit(pixels)))
-
-
-class PaperStudent(nn.Module):
-    """π: DrQ-v2's encoder and actor, from pixels in [0, 255] to actions."""
-
-    LAYERS = (32, 3, 2), (32, 3, 1), (32, 3, 1), (32, 3, 1)  # channels, kernel, stride
-
-    def __init__(self, size: int, action_dim: int, args: Args) -> None:
-        super().__init__()
-        layers: list[nn.Module] = []
-        inputs = 3 * args.frame_stack
-        for channels, kernel, stride in self.LAYERS:
-            layers += [nn.Conv2d(inputs, channels, kernel, stride), nn.ReLU(inplace=True)]
-            inputs = channels
-            size = (size - kernel) // stride + 1
-        self.early = Convolutions(*layers[:4], bf16=args.bf16)
-        self.late = Convolutions(*layers[4:], nn.Flatten(), bf16=args.bf16)
-        trunk = nn.Linear(inputs * size**2, args.feature_dim), nn.LayerNorm(args.feature_dim)
-        actor = mlp(args.feature_dim, args.hidden_dim, action_dim)
-        self.head = nn.Sequential(*trunk, nn.Tanh(), actor, nn.Tanh())
-
-    def forward(self, pixels: Tensor) -> Tensor:
-        return self.from_unit(to_unit(pixels))
-
-    def from_unit(self, images: Tensor) -> Tensor:
-        return self.head(self.late(self.early(images - 0.5)))
-
-
-def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
-    layers = nn.Linear(inputs, hidden), nn.ReLU(), nn.Linear(hidden, hidden), nn.ReLU()
-    return nn.Sequential(*layers, nn.Linear(hidden, outputs))
-
-
-def orthogonal_init(layer: nn.Module) -> None:
-    if isinstance(layer, nn.Linear | nn.Conv2d):
-        nn.init.orthogonal_(layer.weight, gain=1 if isinstance(layer, nn.Linear) else math.sqrt(2))
-        if layer.bias is not None:
-            nn.init.zeros_(layer.bias)
-
-
-def adam(network: nn.Module, lr: float, beta1: float = 0.9) -> Optimizer:
-    return torch.optim.Adam(network.parameters(), lr, betas=(beta1, 0.999), fused=True)
-
-
-def descend(optimizer: Optimizer, loss: Tensor, *others: Optimizer) -> None:
-    """One gradient step. Gradients are computed for the optimisers' own parameters only."""
-    optimizers = optimizer, *others
-    for each in optimizers:
-        each.zero_grad()
-    loss.backward(inputs=[p for each in optimizers for p in each.param_groups[0]["params"]])
-    for each in optimizers:
-        each.step()
+        return 255 * super().forward(pixels.unflatten(1, (-1, 3)) / 255).flatten(1, 2)
 
 
 # ----------------------------------------- Augmentations ------------------------------------------
 
 
-def to_unit(pixels: Tensor) -> Tensor:
-    return pixels / 255
+def pad(images: Tensor, reach: int) -> Tensor:
+    for dim in 2, 3:  # torch's "replicate" does not compile in channels-last on a CPU
+        first, last = images.narrow(dim, 0, 1), images.narrow(dim, -1, 1)
+        images = torch.cat([*[first] * reach, images, *[last] * reach], dim)
+    return images
 
 
-def by_frame(images: Tensor) -> Tensor:
-    return images.unflatten(1, (-1, 3))  # (B, frames, 3, H, W)
+def random_shift(frames: Tensor) -> Tensor:
+    """Moves each sample, (B, ..., H, W), by up to 4 pixels each way. The edge repeats."""
+    size = frames.shape[-1]
+    windows = pad(frames.flatten(1, -3), 4).unfold(2, size, 1).unfold(3, size, 1)
+    top, left = torch.randint(9, (2, len(frames)), device=frames.device)
+    return windows[torch.arange(len(frames), device=frames.device), :, top, left].view_as(frames)
 
 
-def random_offsets(batch_size: int, device: torch.device) -> Tensor:
-    return torch.randint(-4, 5, (batch_size, 2), device=device)
+def random_overlay(frames: Tensor, pictures: Tensor, alpha: Tensor | float) -> Tensor:
+    """Each stack of frames, (B, K, 3, H, W), is blended with one picture."""
+    drawn = torch.randint(len(pictures), (len(frames), 1), device=frames.device)
+    return frames.lerp(pictures[drawn] / 255, alpha)
 
 
-def shift(images: Tensor, offsets: Tensor, reach: int | None = None) -> Tensor:
-    """Moves each sample's window by its (row, column) offset, at most `reach`. The edge repeats."""
-    size = images.shape[-1]
-    reach = size if reach is None else reach
-    top, left = (offsets.clamp(-reach, reach) + reach).T
-    padded = F.pad(images, (reach,) * 4, mode="replicate")
-    # Whole lines are copied, which is four times faster on a CPU than indexing each pixel.
-    lines = torch.arange(padded[..., 0].numel(), device=images.device).view(padded.shape[:3])
-    starts = (lines[..., :size] + top[:, None, None]) * padded.shape[3] + left[:, None, None]
-    return padded.flatten().unfold(0, size, 1).index_select(0, starts.flatten()).view(images.shape)
-
-
-def random_conv(images: Tensor) -> Tensor:
-    """Each sample passes through its own random 3×3 convolution and a sigmoid (Lee et al. 2020)."""
-    batch, channels, height, width = images.shape
-    kernels = torch.randn(batch, 3, 3, 9, device=images.device)  # colours out, colours in, taps
-    taps = kernels.repeat_interleave(channels // 3, dim=0).permute(3, 0, 1, 2).contiguous()
-    # Each tap is a matrix product with the flattened frames, read from that tap's offset. A
-    # grouped convolution would make an update of `quick` up to 13% slower.
-    row = width + 2
-    flat = F.pad(images, (1, 1, 1, 2), mode="replicate").reshape(taps.shape[1], 3, -1)
-    total = flat.new_zeros(len(flat), 3, height * row)
-    for tap, (down, across) in zip(taps, itertools.product(range(3), repeat=2), strict=True):
-        total.baddbmm_(tap, flat.narrow(2, down * row + across, height * row))
-    return total.view(batch, channels, height, row)[..., :width].sigmoid()
-
-
-def random_overlay(images: Tensor, pool: Tensor) -> Tensor:
-    """An even blend of each stack with one picture from the uint8 pool."""
-    drawn = torch.randint(len(pool), (len(images),), device=pool.device)
-    pictures = to_unit(pool.index_select(0, drawn))
-    return by_frame(images).lerp(pictures[:, None], 0.5).flatten(1, 2)
-
-
-def current_pool(overlays: Overlays | None, samples: int, device: str) -> Tensor:
-    """The pictures to overlay, uint8 (N, 3, H, W). They are replaced after every 16,000 samples."""
-    return on_device(overlays, samples // 16_000, device) if overlays else torch.empty(0)
-
-
-@functools.lru_cache(1)
-def on_device(overlays: Overlays, index: int, device: str) -> Tensor:
-    return upload(torch.from_numpy(overlays.pool(index)), torch.device(device))
+def random_conv(frames: Tensor) -> Tensor:
+    """Each stack passes through its own random 3×3 convolution and a sigmoid (Lee et al. 2020)."""
+    kernels = torch.randn(3 * len(frames), 3, 3, 3, device=frames.device)
+    grouped = frames.transpose(0, 1).flatten(1, 2)  # (K, 3B, H, W)
+    mixed = F.conv2d(pad(grouped, 1), kernels, groups=len(frames))
+    return mixed.unflatten(1, (-1, 3)).transpose(0, 1).sigmoid()
 
 
 # --------------------------------------------- Replay ---------------------------------------------
 
 
-def student_batch(replay: "Replay", batch_size: int, frame_stack: int) -> Tensors:
-    """Randomly shifted observations, and the expert's action for each."""
-    rows = replay.sample(batch_size, frame_stack)
-    stacks = replay.stacks(rows, frame_stack)
-    offsets = random_offsets(batch_size, replay.device)
-    obs = to_unit(shift(replay.get("frame", stacks).flatten(1, 2), offsets, reach=4))
-    return {"stacks": stacks, "offsets": offsets, "obs": obs, "label": replay.get("label", rows)}
+def sample_batch(replay: "Replay", args: Args) -> Tensors:
+    rows = replay.sample(args.batch_size, args.frame_stack)
+    obs = random_shift(replay.get("frame", replay.stacks(rows, args.frame_stack)))
+    return {"obs": obs.float() / 255, "label": replay.get("label", rows)}
 
 
 class Replay:
-    """A ring with a row for each observation: its newest frame, and the action that led to it.
+    """A ring with a row for each observation, which holds only its newest frame.
 
-    Rows are numbered from the start of the run. A row's age is its step within its episode, so
-    rows r and r + 1 are a transition if r + 1 has an age above 0. The examples give the columns'
-    names, shapes and types.
+    Rows are numbered from the start of the run, and row r + width follows row r in its environment.
+    A row's age is its step within its episode. The names given to `add` become the columns.
     """
 
-    PIECE = 1000  # rows to a file, at most
-
-    def __init__(self, args: Args, **examples: Any) -> None:
-        row = {name: torch.as_tensor(example) for name, example in examples.items()}
-        resets = args.total_steps // 10 + 16  # they take rows too
-        self.capacity = min(args.buffer_size, args.total_steps + resets)
+    def __init__(self, args: Args, row_bytes: int) -> None:
+        self.width = args.num_envs
+        self.capacity = math.ceil(min(args.buffer_size, args.total_steps) / self.width) * self.width
         self.count = 0
-        self.saved = 0
-        self.nbytes = self.capacity * (4 + sum(value.nbytes for value in row.values()))
-        self.device = home = torch.device(args.device)
-        if home.type != "cuda" or self.nbytes > 0.7 * torch.cuda.mem_get_info(home)[0]:
-            limits.check_replay(self.capacity, self.nbytes)
-            home = torch.device("cpu")
-        self.columns = {
-            name: value.new_empty(self.capacity, *value.shape, device=home)
-            for name, value in row.items()
-        }
-        # Ages stay on the host, so that sampling does not wait for the GPU.
-        self.columns["age"] = torch.zeros(self.capacity, dtype=torch.int32)
+        self.columns: Tensors = {}
+        self.device = self.home = args.device
+        nbytes = self.capacity * row_bytes
+        if "cuda" in args.device and nbytes > 0.7 * torch.cuda.mem_get_info()[0]:
+            print("The replay does not fit on the GPU, and stays on the host.")
+            self.home = "cpu"
+        if self.home == "cpu" and nbytes > machine.memory_limit():
+            raise UserError(f"The replay's {nbytes / 1e9:.1f} GB do not fit. Lower --buffer-size.")
 
-    def add(self, age: int, **row: Any) -> None:
-        row["age"] = age
-        for name, column in self.columns.items():
-            column[self.count % self.capacity] = torch.as_tensor(row.get(name, 0))
-        self.count += 1
+    def add(self, **rows: np.ndarray | Tensor) -> None:
+        places = (self.count + torch.arange(len(rows["age"]))) % self.capacity
+        for name, value in rows.items():
+            home = "cpu" if name == "age" else self.home  # so that sampling does not wait for a GPU
+            value = torch.as_tensor(value, device=home)
+            if name not in self.columns:
+                self.columns[name] = value.new_empty(self.capacity, *value.shape[1:])
+            self.columns[name][places] = value
+        self.count += len(places)
+
+    def get(self, name: str, rows: Tensor) -> Tensor:
+        column = self.columns[name]
+        places = (rows.flatten() % self.capacity).to(column.device, non_blocking=True)
+        return column.index_select(0, places).unflatten(0, rows.shape).to(self.device)
 
     def age(self, rows: Tensor) -> Tensor:
         return self.columns["age"][rows % self.capacity]
 
-    def get(self, name: str, rows: Tensor) -> Tensor:
-        column = self.columns[name]
-        places = rows.clamp(max=self.count - 1).flatten() % self.capacity
-        values = column.index_select(0, upload(places, column.device))
-        return upload(values, self.device).unflatten(0, rows.shape)
-
     def sample(self, batch_size: int, frame_stack: int = 1) -> Tensor:
-        """Rows that begin a transition and whose earlier frames are still in the ring."""
-        oldest = max(0, self.count - self.capacity)
+        """Rows that begin a transition, and whose earlier frames are still in the ring."""
+        oldest = max(0, self.count - self.capacity + (frame_stack - 1) * self.width)
         rows = torch.empty(0, dtype=torch.long)
         while len(rows) < batch_size:
-            drawn = torch.randint(oldest, self.count - 1, (2 * batch_size,))
-            whole = drawn - self.age(drawn).clamp(max=frame_stack - 1) >= oldest
-            rows = torch.cat([rows, drawn[whole & (self.age(drawn + 1) > 0)]])
+            drawn = torch.randint(oldest, self.count - self.width, (2 * batch_size,))
+            rows = torch.cat([rows, drawn[self.age(drawn + self.width) > 0]])
         return rows[:batch_size]
 
     def stacks(self, rows: Tensor, frame_stack: int) -> Tensor:
         """The rows of each observation's frames, oldest first. An episode's first one repeats."""
-        return rows[:, None] - torch.arange(frame_stack).flip(0).minimum(self.age(rows)[:, None])
+        back = torch.arange(frame_stack).flip(0).minimum(self.age(rows)[:, None])
+        return rows[:, None] - back * self.width
 
-    def save(self, folder: Path) -> int:
-        """Writes the new rows to new files, so that the last checkpoint's stay untouched."""
-        folder.mkdir(exist_ok=True)
-        for start in range(max(self.saved, self.count - self.capacity), self.count, self.PIECE):
-            places = torch.arange(start, min(start + self.PIECE, self.count)) % self.capacity
-            piece = {name: column[places] for name, column in self.columns.items()}
-            write_file(folder / f"{start}.pt", {"format": FORMAT, "columns": piece})
-        self.saved = self.count
-        return self.count
 
-    def prune(self, folder: Path) -> None:
-        """Deletes the files of rows that have left the ring, or came after the last checkpoint."""
-        for file in folder.glob("*.pt"):
-            if not self.count - self.capacity - self.PIECE < int(file.stem) < self.count:
+# ------------------------ Housekeeping: no part of the method is below here -----------------------
+
+NAME = Path(__file__).stem
+CODE = origins.code_fingerprint(__file__)  # without comments and layout
+FORMAT = 2  # of the files in a run's folder
+# What may change when a run goes on. Of a path, the content that it leads to counts instead.
+FREE = {"device", "compile", "bf16", "track", "checkpoint_every", "eval_every", "eval_modes"}
+FREE |= {"eval_episodes", "run_dir", "expert", "masker", "video_dir", "overlay_dir", "overlay"}
+RANGES = {  # a flag that is not listed may be any number
+    "num_envs action_repeat frame_stack update_every batch_size checkpoint_every": (1, 2**31),
+    "feature_dim hidden_dim decoder_channels overlay_count eval_episodes": (1, 2**31),
+    "seed start_steps consistency eval_every": (0, 2**31),
+    "quantile": (0, 1),
+    "lr aux_lr aux_tau": (1e-9, 1),
+}
+
+
+def make_envs(args: Args) -> envs.Tasks:
+    if args.image_size is not None and (args.image_size < 48 or args.image_size % 2):
+        raise UserError(f"--image-size cannot be {args.image_size}. Give an even 48 or more.")
+    if args.method == "soda" and args.batch_size < 2:
+        raise UserError("BatchNorm needs two samples. Raise --batch-size.")
+    if args.masker:  # a mistake is found before an expert is trained
+        find_masker(args.masker, args)
+    elif args.method == "vai" and args.overlay_dir:
+        envs.load_pictures(args.overlay_dir, 1, 48, args.seed)
+    names = "action_repeat", "frame_stack", "image_size", "camera", "fast_render", "video_dir"
+    view = {name: getattr(args, name) for name in names}
+    return envs.make_vec_env(args.env, args.num_envs, seed=args.seed, device=args.device, **view)
+
+
+def load_pictures(run: "Run", size: int, needed: bool = True) -> Tensor:
+    args = run.args
+    if not needed:
+        if args.overlay_dir:
+            raise UserError("This run overlays no pictures. Leave out --overlay-dir, or see --aug.")
+        return torch.empty(0)
+    pictures, source = envs.load_pictures(args.overlay_dir, args.overlay_count, size, args.seed)
+    run.config |= source
+    return torch.from_numpy(pictures).to(args.device)
+
+
+def load_expert(run: "Run") -> envs.Expert:
+    """Without --expert, drqv2_expert.py trains or finds one, and the run keeps a copy of it."""
+    args = run.args
+    file = Path(args.run_dir or "", "drqv2_expert.pt2").expanduser()
+    if not (args.expert or (args.run_dir and file.exists())):
+        file = run_script("drqv2_expert", args, "env", "preset", "seed", "action_repeat", "device")
+        run.copies["drqv2_expert.pt2"] = file
+    expert = envs.load_expert(args.expert or file, args.env, args.action_repeat, args.seed)
+    run.config["expert_sha1"] = expert.sha1
+    run.results["caveats"] += expert.caveats
+    return expert
+
+
+def find_masker(given: str, args: Args) -> Path:
+    if args.method != "vai":
+        raise UserError("--masker is VAI's. Add --method vai, or leave it out.")
+    file = find_program(given, "masker.pt2")
+    about = files.read_description(file)
+    if (about.get("input"), about.get("env")) != ("masker", args.env):
+        raise UserError(f"{file} is no masker for {args.env}. Train one by `vai.py --stages 2`.")
+    return file
+
+
+def load_masker(run: "Run", masker: nn.Module, size: int) -> None:
+    """Fills in the weights. Without --masker, vai.py trains or finds one. The run keeps a copy."""
+    args = run.args
+    file = Path(args.run_dir or "", "baselines.vai.pt2").expanduser()
+    if args.masker:
+        file = find_masker(args.masker, args)
+    elif not (args.run_dir and file.exists()):
+        names = "env", "preset", "seed", "action_repeat", "camera", "device"
+        flags = {name: getattr(args, name) for name in (*names, "overlay_dir", "overlay_count")}
+        # It ends before its replay and its crop, which only have to pass its checks.
+        flags |= dict(stages=2, buffer_size=100, margin=2, image_size=max(size, 50))
+        file = run_script("baselines.vai", cast(Args, SimpleNamespace(**flags)), *flags)
+    run.copies["baselines.vai.pt2"] = file
+    run.config["masker_sha1"] = origins.file_hash(file)
+    with files.reading(file):
+        masker.load_state_dict(torch.export.load(file).state_dict)
+
+
+def run_script(script: str, args: Args, *names: str) -> Path:
+    """Runs another script with the flags of these names, and returns the network that it made."""
+    envs.check_that_a_child_finds(args.env, script)
+    flags = [f"--{name.replace('_', '-')}={getattr(args, name)}" for name in names]
+    environ = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-P", "-m", script, *flags]
+    child = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environ)
+    with on_signal(child.terminate):  # it saves and ends, and so do we
+        print(said := child.communicate()[0], end="")
+    if child.returncode:
+        sys.exit(child.returncode if child.returncode > 0 else f"error: {script}.py was killed.")
+    return next(Path(re.findall(r"from step \d+, in (.+)", said)[0]).glob("*.pt2"))
+
+
+def log_views(run: "Run", *views: Tensor) -> None:
+    """Some twenty times in a run, each view of the batch becomes a row of panel.png."""
+    if run.progress["updates"] % (1 + run.args.total_steps // run.args.update_every // 20) == 0:
+        panel = panels.write(run.dir / "panel.png", [view[:8, -1].cpu().numpy() for view in views])
+        run.writer.add_image("panel", panel, run.progress["step"])
+
+
+def adam(network: nn.Module, lr: float, beta1: float = 0.9) -> torch.optim.Optimizer:
+    return torch.optim.Adam(network.parameters(), lr, (beta1, 0.999), fused=True, capturable=True)
+
+
+def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
+    optimizer.zero_grad()
+    loss.backward(inputs=optimizer.param_groups[0]["params"])
+    optimizer.step()
+
+
+def compiled(losses: Callable[..., Any], args: Args) -> Callable[..., Any]:
+    return torch.compile(losses, fullgraph=True, dynamic=False) if args.compile else losses
+
+
+def autocast(args: Args) -> torch.autocast:
+    kind = "cuda" if "cuda" in args.device else "cpu"
+    return torch.autocast(kind, torch.bfloat16, enabled=args.bf16, cache_enabled=False)
+
+
+def graphed(update: Callable[[Tensors], Tensors], args: Args) -> Callable[[Tensors], Tensors]:
+    """A GPU records the fourth call and replays it, so what changes must come in with the batch."""
+    return CudaGraphModule(cast(Any, update), warmup=4) if "cuda" in args.device else update
+
+
+def for_cpu(policy: nn.Module) -> nn.Module:
+    policy = copy.deepcopy(policy).eval().requires_grad_(False)
+    return policy.to("cpu", memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+
+
+def write(path: Path, content: dict[str, Any]) -> None:
+    with files.replacing(path) as file:  # an earlier file stays until this one is whole
+        if path.suffix == ".json":
+            file.write(json.dumps({"format": FORMAT, **content}, indent=1).encode())
+        else:
+            torch.save({"format": FORMAT, **content}, file)
+
+
+def read(path: Path) -> dict[str, Any]:
+    with files.reading(path):
+        content = torch.load(path, "cpu") if path.suffix == ".pt" else json.loads(path.read_bytes())
+        if (found := content.pop("format")) != FORMAT:
+            fix = f"Run `fovea migrate {path.parent}`" if found < FORMAT else "Upgrade fovea"
+            raise UserError(f"{path} has format {found}, and this script reads {FORMAT}. {fix}.")
+    return content
+
+
+def stored_config(folder: Path) -> dict[str, Any]:
+    names = {file.name for file in folder.glob("[!.]*") if not file.match(f"*{files.DRAFT}")}
+    names -= {"log.txt", "sweep.json", "slurm_job"}  # a sweep's
+    if names and "config.json" not in names:
+        raise UserError(f"{folder} holds files, and no run. Choose another --run-dir.")
+    return read(folder / "config.json") if names else {}
+
+
+class Run(ExitStack):
+    """A run's folder, named for the settings, the code and the inputs that decide a result."""
+
+    def __init__(self, args: Args, env: envs.Tasks) -> None:
+        super().__init__()
+        self.args, self.env = args, env
+        self.config = json.loads(json.dumps({"algo": NAME, **asdict(args)}))
+        self.copies: dict[str, Path] = {}  # inputs that the folder keeps
+        self.results: dict[str, Any] = {"eval": {}, "caveats": []}
+        self.progress: dict[str, Any] = {"step": 0, "updates": 0, "seconds": 0.0, "pieces": []}
+        env.check_modes(args.eval_modes)
+        if args.run_dir:  # a folder that cannot be written is found before an expert is trained
+            files.lock(Path(args.run_dir).expanduser(), wait=True).release()
+
+    def open(self, args: Args) -> None:
+        self.identity = {name: self.config[name] for name in sorted(self.config.keys() - FREE)}
+        digest = hashlib.sha1(f"{self.identity}{CODE}".encode()).hexdigest()[:8]
+        name = re.sub("[:/]", "-", f"{args.env}_{args.preset}_seed{args.seed}_{digest}")
+        self.dir = Path(args.run_dir or f"runs/{NAME}/{name}").expanduser()
+        self.checkpoint = self.dir / "checkpoint.pt"
+        self.callback(files.lock(self.dir, wait=True).release)  # parallel runs may share an expert
+
+        stored: dict[str, Any] = {"code": [], "id": os.urandom(8).hex()} | stored_config(self.dir)
+        for name, value in self.identity.items():
+            if stored.get(name, value) != value:
+                raise UserError(f"{self.dir} has another {name}. Choose another --run-dir.")
+        edited = stored["code"][-1:] != [CODE]
+        if (self.dir / "policy.pt2").exists():
+            if edited or not self.checkpoint.exists():
+                cause = f"another text of {NAME}.py" if edited else "a run without its checkpoint"
+                fix = "Choose another --run-dir, or give this one to `fovea evaluate` or --expert."
+                raise UserError(f"{self.dir} holds the policy of {cause}. {fix}")
+            for name in stored.keys() & {"device", "compile", "bf16"}:
+                self.config[name] = stored[name]  # these say how the policy was trained
+        stored["code"] += [CODE] if edited else []
+        self.config = stored | self.config
+
+    def begin(self, replay: Replay, tensors: Tensors, **parts: Any) -> dict[str, np.ndarray]:
+        """Loads what it is given from the checkpoint, if there is one. Returns the observation."""
+        args, self.replay, self.tensors, self.parts = self.args, replay, tensors, parts
+        self.open(args)
+        snapshot = self.load() if self.checkpoint.exists() else None
+        if (self.dir / "results.json").exists():
+            old = read(self.dir / "results.json")
+            self.results |= {key: old[key] for key in old if key not in {*self.config, "caveats"}}
+        write(self.dir / "config.json", self.config)
+        for name, source in self.copies.items():
+            files.write_bytes(self.dir / name, source.read_bytes())
+        if args.track:
+            about = dict(id=self.config["id"], name=self.dir.name, config=self.config, dir=self.dir)
+            about |= dict(project=os.getenv("WANDB_PROJECT", "fovea"), sync_tensorboard=True)
+            self.enter_context(import_module("wandb").init(resume="allow", **about))
+        step = self.progress["step"]
+        print(f"{NAME}: {args.env}, {args.preset}, {args.device}, from step {step}, in {self.dir}")
+        self.writer = self.enter_context(SummaryWriter(self.dir, purge_step=step + 1))
+        torch.cuda.manual_seed(args.seed << 32 | step)  # or it would draw its first numbers again
+        return self.env.reset(options={"snapshot": snapshot})[0]
+
+    def steps(self) -> Iterator[int]:
+        """Counts the remaining steps, and saves when due, at the end and on a signal."""
+        args, progress, total = self.args, self.progress, self.args.total_steps
+        started = time.monotonic() - progress["seconds"]
+        interval = 1 if sys.stderr.isatty() else 30  # a log file gets fewer lines
+        bar = tqdm(total=total, initial=progress["step"], unit="step", mininterval=interval)
+        with bar, on_signal(STOP.set):
+            while progress["step"] < total and not STOP.is_set():
+                progress["step"] += args.num_envs
+                yield progress["step"]
+                progress["seconds"] = time.monotonic() - started
+                bar.update(args.num_envs)
+                if self.due(args.checkpoint_every):
+                    self.save()
+            self.save()
+        if STOP.is_set():
+            STOP.clear()
+            raise KeyboardInterrupt
+
+    def due(self, every: int) -> int:
+        """How many multiples of `every` the environments' latest step has passed; none of 0."""
+        step = self.progress["step"]
+        return every and step // every - (step - self.args.num_envs) // every
+
+    def updates(self, backlog: int = 0) -> Iterator[int]:
+        """The numbers of the updates that are due. With the first ones come `backlog` more."""
+        args, progress = self.args, self.progress
+        if progress["step"] > max(args.start_steps, args.num_envs):
+            for _ in range(self.due(args.update_every) + (0 if progress["updates"] else backlog)):
+                progress["updates"] += 1
+                yield progress["updates"]
+
+    def log_losses(self, losses: Tensors) -> None:
+        if self.progress["updates"] % 50 == 2:  # seldom, since it waits for the GPU
+            for name, loss in losses.items():
+                self.writer.add_scalar(f"losses/{name}", loss, self.progress["step"])
+
+    def log_score(self, name: str, score: dict[str, Any]) -> None:
+        for tag, values in ("charts", score["returns"]), ("success", score["successes"]):
+            if values and not STOP.is_set():  # a signal cuts an evaluation short
+                self.writer.add_scalar(f"{tag}/{name}", np.mean(values), self.progress["step"])
+
+    def save(self) -> None:
+        """The replay's new rows get a file of their own, so the last checkpoint stays whole."""
+        if not all(weight.isfinite().all() for weight in self.parts["networks"].parameters()):
+            raise UserError("The weights are not finite; the last checkpoint stands. Lower --lr.")
+        replay, oldest = self.replay, max(0, self.replay.count - self.replay.capacity)
+        pieces = [(start, end) for start, end in self.progress["pieces"] if end > oldest]
+        start = pieces[-1][1] if pieces else oldest
+        if self.progress["step"] >= self.args.total_steps:
+            pieces = []
+        elif start < replay.count:
+            places = torch.arange(start, replay.count) % replay.capacity
+            columns = {name: column[places] for name, column in replay.columns.items()}
+            write(self.dir / f"replay_{start}.pt", columns)
+            pieces.append((start, replay.count))
+        self.progress["pieces"] = pieces
+        state = {name: part.state_dict() for name, part in self.parts.items()}
+        state |= {"progress": self.progress, "tensors": self.tensors}
+        state |= {"episodes": self.env.snapshot(), "rng": torch.get_rng_state()}
+        self.writer.flush()
+        write(self.checkpoint, state)
+        for file in self.dir.glob("replay_*.pt"):
+            if file.stem[7:].isdecimal() and int(file.stem[7:]) not in dict(pieces):
                 file.unlink()
 
-    def load(self, folder: Path, count: int) -> None:
-        self.count = self.saved = count
-        self.prune(folder)
-        filled = max(0, count - self.capacity)
-        for start in sorted(int(file.stem) for file in folder.glob("*.pt")):
-            if start <= filled:
-                piece = read_file(folder / f"{start}.pt")["columns"]
-                rows = torch.arange(start, start + len(piece["age"]))
-                for name, column in self.columns.items():
-                    column[rows % self.capacity] = piece[name].to(column.device)
-                filled = max(filled, start + len(rows))
-        if filled < count:
-            raise UserError(f"{folder} lacks rows from row {filled}. Restore it, or start anew.")
+    def load(self) -> Any:
+        """Returns the snapshot of the episodes in progress."""
+        state = read(self.checkpoint)
+        with blaming(f"{self.dir} does not fit {NAME}.py", "Undo the edit, or start another run."):
+            for name, part in self.parts.items():
+                part.load_state_dict(state[name])
+        self.progress = state["progress"]
+        self.tensors |= state["tensors"]
+        for start, _ in self.progress["pieces"]:
+            self.replay.count = start
+            self.replay.add(**read(self.dir / f"replay_{start}.pt"))
+        torch.set_rng_state(state["rng"])
+        return state["episodes"]
 
+    def export(self, policy: nn.Module, sees: str) -> None:
+        """For the CPU and any batch size, in a file that torch alone can load."""
+        if (self.dir / "policy.pt2").exists():  # other runs know their teacher by its content
+            return
+        batch = torch.from_numpy(self.env.reset()[0][sees][[0, 0]])  # a size of 1 would stay fixed
+        shapes = [{0: torch.export.Dim.DYNAMIC}]
+        program = torch.export.export(for_cpu(policy), (batch,), dynamic_shapes=shapes)
+        for node in program.graph.nodes:  # the rest would tie the file to this checkout
+            node.meta = {key: node.meta[key] for key in node.meta if key == "val"}
+        about = json.dumps({"format": FORMAT, "input": sees, **self.identity})
+        with files.replacing(self.dir / "policy.pt2") as file:
+            torch.export.save(program, file, extra_files={"fovea.json": about})
 
-def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """The host does not wait for a copy to the GPU that starts from pinned memory."""
-    if tensor.is_cpu and device.type == "cuda":
-        tensor = tensor.pin_memory()
-    return tensor.to(device, non_blocking=True)
-
-
-# ------------------------------------------- Evaluation -------------------------------------------
-
-
-@torch.no_grad()
-def act(policy: Callable[[Tensor], Tensor], obs: np.ndarray, device: str) -> np.ndarray:
-    return policy(torch.as_tensor(obs, device=device)[None])[0].cpu().numpy()
-
-
-def short_evaluation(run: "Run", policy: nn.Module) -> None:
-    episodes.log_evaluation(run, lambda obs: act(policy, obs["pixels"], run.args.device))
-
-
-def mask_caveats(mask_of: Callable[[Tensor], Tensor], policy: nn.Module, args: Args) -> list[str]:
-    """Says so if the mask misses the robot in the frames that the policy sees."""
-    return masks.caveats(
-        lambda frame: act(mask_of, frame, args.device),
-        lambda pixels: act(policy, pixels, args.device),
-        args,
-    )
-
-
-def final_evaluation(
-    run: "Run", policy: nn.Module, pixels: np.ndarray, overlays: Overlays | None, **notes: Any
-) -> None:
-    """Exports the last policy and scores that file, on one CPU thread as `fovea evaluate` does."""
-    args = run.args
-    run.export("policy.pt2", policy, pixels, input="pixels", **episodes.view_of(args))
-    exported = read_file(run.dir / "policy.pt2")["program"].module()
-
-    def see_and_act(obs: dict[str, np.ndarray]) -> np.ndarray:
-        return act(exported, obs["pixels"], "cpu")
-
-    def score(mode: str) -> dict[str, Any]:
-        film = run.dir / f"{mode}.mp4"
-        return episodes.evaluate(see_and_act, args, mode, args.eval_episodes, film)
-
-    warn_of_skipped(overlays)
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    report(run, score, renderer=envs.renderer_of(args.env), **notes)
-    torch.set_num_threads(threads)
-
-
-def draw_panel(run: "Run", *views: Tensor) -> None:
-    """Now and then, a row for each view, images or masks: the newest frame of eight samples."""
-    if run.updates % max(run.args.total_steps // 20, 1) == 0 and run.step > run.logged:
-        panel = panels.write(run.dir / "panel.png", [view[:8].cpu().numpy() for view in views])
-        run.writer.add_image("panel", panel, run.step)
-
-
-# ===================================== Part 2: our additions ======================================
-# They change the speed, and not the method.
-
-
-def to_device(network: nn.Module, device: str) -> None:
-    """Channels-last is the faster layout for convolutions."""
-    network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-
-
-class Convolutions(nn.Sequential):
-    """Layers that --bf16 trains in bfloat16. Values and actions need more digits."""
-
-    def __init__(self, *layers: nn.Module, bf16: bool = False) -> None:
-        super().__init__(*layers)
-        self.bf16 = bf16
-
-    def forward(self, images: Tensor) -> Tensor:
-        if not (self.bf16 and self.training):
-            return super().forward(images)
-        with torch.autocast(images.device.type, torch.bfloat16):
-            return super().forward(images).float()
-
-
-# ====================================== Part 3: housekeeping ======================================
-
-ALGO = SCRIPT.name
-# The range of each number. A flag that is not listed may be any finite number.
-ABOVE_ZERO = {"total_steps", "action_repeat", "frame_stack", "start_steps", "update_every"}
-ABOVE_ZERO |= {"batch_size", "buffer_size", "lr", "feature_dim", "hidden_dim", "aux_lr"}
-ABOVE_ZERO |= {"decoder_channels", "checkpoint_every", "eval_short_episodes", "eval_episodes"}
-MAY_BE_ZERO = {"seed", "consistency", "eval_every"}
-AT_MOST_ONE = {"aux_tau", "quantile"}
-
-
-def parse_args(argv: list[str] | None = None) -> Args:
-    """The command line, over the preset, over the defaults."""
-    args = SCRIPT.parse(argv)
-    limits.check_ranges(args, ABOVE_ZERO, MAY_BE_ZERO, AT_MOST_ONE)
-    return args
-
-
-def prepare_torch(seed: int) -> None:
-    torch.manual_seed(seed)
-    torch.set_flush_denormal(True)  # the Adam moments of idle units decay into them, and are slow
-    torch.backends.cuda.matmul.allow_tf32 = True
-    torch.backends.cudnn.benchmark = True
-    limits.keep_freed_memory()
+    def report(self, mode: str, score: dict[str, Any]) -> None:
+        """Stores a score at once. A different one that it replaces moves to "earlier"."""
+        if (old := self.results["eval"].get(mode, score)) != score:
+            self.results.setdefault("earlier", []).append({"mode": mode, **old})
+        self.results["eval"][mode] = score
+        step = self.progress["step"]
+        spent = {name: self.progress[name] for name in ("updates", "seconds")}
+        spent |= {"steps": step, "frames": step * self.args.action_repeat}
+        write(self.dir / "results.json", self.config | spent | score["origin"] | self.results)
 
 
 def prepare(args: Args) -> Args:
-    """Before any work: seeds torch, proves the device, and sees that the settings fit in it."""
-    prepare_torch(args.seed)
-    memory = limits.memory_limit()
-    if args.device != "cpu":
-        with gpu.explaining(args.device, torch.version.cuda, torch.cuda.get_arch_list()):
+    """Before any work: proves the device and the compiler, and seeds torch."""
+    with blaming(f"--device {args.device} does not work", "Run `fovea check`, or use the cpu."):
+        if args.device != "cpu":
             torch.cuda.set_device(torch.device(args.device).index or 0)
-            torch.ones(1, device=args.device).add(1).item()
-        memory = torch.cuda.mem_get_info()[1]
-    limits.check_memory(args, memory)
+        torch.ones(1, device=args.device).sum().item()
+    with blaming("--track cannot start", "Install wandb and log in, or set WANDB_MODE=offline."):
+        if args.track:
+            import_module("wandb").login()
+    try:
+        compiled(torch.sin, args)(torch.ones(1, device=args.device))
+    except RuntimeError as error:
+        print(f"Training without torch.compile, which fails here: {str(error).splitlines()[0]}")
+        args = replace(args, compile=False)
+    has_bf16 = torch.cpu.get_capabilities().get("avx512_bf16", False)
+    if "cuda" in args.device:
+        has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    if getattr(args, "bf16", False) and not has_bf16:
+        print(f"Training in float32, since this {args.device} has no bfloat16.")
+        args = replace(args, bf16=False)  # type: ignore[call-arg, unused-ignore]
+    torch.manual_seed(args.seed)
+    torch.set_flush_denormal(True)  # Adam's moments of idle units decay into them, and are slow
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.benchmark = True
+    machine.keep_freed_memory()
     return args
 
 
-def write_file(path: Path, content: dict[str, Any] | bytes) -> None:
-    if isinstance(content, dict) and path.suffix != ".pt":
-        return files.write_json(path, content)
-    with files.replacing(path) as file:
-        if isinstance(content, bytes):
-            file.write(content)
-        else:
-            torch.save(content, file)
+def parse_args(argv: list[str] | None = None) -> Args:
+    """The command line, over the settings of the run in --run-dir, the preset and the defaults."""
+    argv = sys.argv[1:] if argv is None else argv
+    given = tyro.cli(Args, args=[word for word in argv if word not in ("-h", "--help")])
+    stored = stored_config(Path(given.run_dir).expanduser()) if given.run_dir else {}
+    best = "cuda" if torch.cuda.device_count() else "cpu"
+    device = best if given.device == "auto" else given.device
+    usual = stored.get("preset", "quick" if device == "cpu" else "paper")
+    preset = usual if given.preset == "auto" else given.preset
+    task = envs.find_task(stored.get("env", given.env))
+
+    values = asdict(Args())
+    for pattern, row in PRESETS.items():
+        if fnmatch.fnmatch(f"{preset} {task.name}", pattern):
+            values |= row
+    values["num_envs"] = values["num_envs"] if task.copyable else 1
+    values |= {name: stored[name] for name in values if name in stored}
+    values["eval_modes"] = tuple(mode for mode in values["eval_modes"] if mode in task.all_modes())
+    args = tyro.cli(Args, args=argv, default=Args(**values))
+    check_ranges(args)
+
+    task = envs.find_task(args.env)
+    modes = tuple(dict.fromkeys(map(task.mode, args.eval_modes)))
+    return replace(args, env=task.name, preset=preset, device=device, eval_modes=modes)
 
 
-def read_file(path: Path) -> dict[str, Any]:
-    """A checkpoint, a JSON file, or an export's description with the export under "program"."""
-    with files.reading(path):
-        if path.suffix == ".pt2":
-            return {**files.read_description(path), "program": torch.export.load(path)}
-        if path.suffix == ".pt":
-            return files.check_format(path, torch.load(path, "cpu", weights_only=True))
-    return files.read_json(path)
-
-
-class Run(Folder):
-    """A run's steps, curves and checkpoint. `parts` is what is saved, `inputs` what it is fed."""
-
-    def __init__(
-        self, args: Args, parts: dict[str, Any], replay: Any = None, **inputs: Any
-    ) -> None:
-        super().__init__(args, SCRIPT, inputs)
-        self.parts = parts
-        self.replay = replay
-        self.open(self.load, replay.nbytes if replay else 0)
-        # Purging hides what an earlier attempt logged after its last checkpoint.
-        self.writer = SummaryWriter(self.dir, purge_step=self.step + 1)
-
-    settings = staticmethod(SCRIPT.settings)
-
-    def steps(self) -> Iterator[int]:
-        """Counts the remaining steps from 1, and saves when due, at the end and on a signal."""
-        total = self.args.total_steps
-        started = time.monotonic() - self.seconds
-        with self.progress_bar(), on_stop_signals(STOP.set):
-            while self.step < total:
-                self.step += 1
-                yield self.step
-                self.seconds = time.monotonic() - started
-                self.bar.update()
-                if self.step % self.args.checkpoint_every == 0 or self.step == total:
-                    self.save()
-                if STOP.is_set():
-                    self.stop()
-        self.delete_replay()
-
-    def stop(self) -> None:
-        self.save()
-        self.close()
-        STOP.clear()
-        raise KeyboardInterrupt
-
-    def log_update(self, metrics: dict[str, Any]) -> None:
-        self.updates += 1
-        if self.updates % 50 == 1 and self.step > self.logged:  # seldom: it waits for the device
-            self.logged = self.step
-            self.check_finite(metrics)
-            counts = {f"charts/{name}": count for name, count in self.counts().items()}
-            for tag, value in (metrics | counts).items():
-                self.writer.add_scalar(tag, value, self.step)
-
-    def check_finite(self, values: dict[str, Any]) -> None:
-        for name, value in values.items():
-            if not torch.as_tensor(value).isfinite().all():
-                cause = f"{name} is NaN at step {self.step}"
-                raise UserError(f"{cause}; the last checkpoint stands. Lower --lr.")
-
-    def save(self) -> None:
-        self.check_finite(self.parts["networks"].state_dict())
-        self.writer.flush()
-        state = {name: part.state_dict() for name, part in self.parts.items()}
-        state |= dict(format=FORMAT, step=self.step, updates=self.updates, seconds=self.seconds)
-        state["rng"] = {"cpu": torch.get_rng_state()}
-        if self.args.device != "cpu":
-            state["rng"]["cuda"] = torch.cuda.get_rng_state(self.args.device)
-        if self.replay and self.step < self.args.total_steps:
-            state["rows"] = self.replay.save(self.dir / "replay")
-        write_file(self.dir / "checkpoint.pt", state)
-        if "rows" in state:
-            self.replay.prune(self.dir / "replay")
-        self.clock.save(self.seconds, self.parts.get("episode"))
-
-    def load(self) -> None:
-        state = read_file(self.dir / "checkpoint.pt")
-        self.step = state["step"]
-        self.updates = state["updates"]
-        self.seconds = state["seconds"]
-        if "rows" in state:
-            self.replay.load(self.dir / "replay", state["rows"])
-        for name, part in self.parts.items():
-            part.load_state_dict(state[name])
-        torch.set_rng_state(state["rng"]["cpu"])
-        if self.args.device != "cpu" and "cuda" in state["rng"]:
-            torch.cuda.set_rng_state(state["rng"]["cuda"], self.args.device)
-
-    def export(self, name: str, network: nn.Module, example: np.ndarray, **about: Any) -> None:
-        """Stores a network for the CPU and any batch size, in a file that torch alone can load."""
-        if self.results and (self.dir / name).exists():
-            return  # other runs know their teacher by this file
-        network = copy.deepcopy(network).cpu().eval().requires_grad_(False)
-        for parameter in network.parameters():
-            parameter.data = parameter.clone(memory_format=torch.contiguous_format)
-        batch = torch.from_numpy(np.stack([example, example]))  # a batch of one would stay fixed
-        program = torch.export.export(network, (batch,), dynamic_shapes=[{0: Dim.DYNAMIC}])
-        for node in program.graph.nodes:  # the rest would tie the file to this checkout
-            node.meta = {key: node.meta[key] for key in node.meta if key == "val"}
-        about |= {"format": FORMAT, "algo": ALGO, "env": self.args.env}
-        with files.replacing(self.dir / name) as file:
-            torch.export.save(program, file, extra_files={"fovea.json": json.dumps(about)})
-
-
-def start_run(
-    args: Args, agent: Distilled, replay: Replay, episode: Episode
-) -> tuple[Run, Callable]:
-    """Opens or resumes the run, and finds its expert and masker. Given ones are checked first."""
-    given = open_expert(args.expert, args) if args.expert else None
-    if args.masker and args.method != "vai":
-        raise UserError("--masker is VAI's. Add --method vai, or leave it out.")
-    masker = cache.stored_program(args.masker, "masker.pt2")
-    about = files.read_description(masker) if masker else {}
-    if masker and (about.get("input"), about.get("env")) != ("masker", args.env):
-        raise UserError(f"{masker} is no masker for {args.env}. Train one by `vai.py --stages 2`.")
-    parts = {"networks": agent, **agent.optimizers, "episode": episode}
-    hashes = {"expert_sha1": given and given[1], "masker_sha1": origins.file_hash(masker)}
-    run = Run(args, parts, replay, overlay=agent.overlays, **hashes)
-    expert: Any = find_expert(run, given)
-    run.caveats += expert.caveats
-    if isinstance(agent, VaiExpert) and run.step == 0:  # later it is in the checkpoint
-        flags = {"env": args.env, "preset": args.preset, "seed": args.seed, "stages": 2}
-        flags |= {"action-repeat": args.action_repeat, "overlay-dir": args.overlay_dir}
-        flags |= {"buffer-size": 100, "margin": 2}  # it ends before it would use either
-        view = {"image-size": replay.columns["frame"].shape[-1], "camera": args.camera}
-        masker = masker or cache.produce(run, "baselines.vai", "masker.pt2", flags | view)
-        agent.masker.load_state_dict(read_file(masker)["program"].state_dict)
-    return run, expert
-
-
-def find_expert(run: Run, given: tuple[Callable, str | None] | None) -> Callable:
-    """The expert that was given, or else the one that drqv2_expert.py makes for this task."""
-    args = run.args
-    if given is None:
-        flags = {"env": args.env, "preset": args.preset, "action-repeat": args.action_repeat}
-        path = cache.produce(run, "drqv2_expert", "policy.pt2", flags | {"seed": args.seed})
-        given = open_expert(str(path), args)
-    run.record(teacher=given[1])
-    return given[0]
-
-
-def open_expert(name: str, args: Args) -> tuple[Callable, str | None]:
-    """A function from a state to an action, which has been tried out, and its fingerprint."""
-    if experts.is_importable(name):
-        return teachers.from_name(name, args)
-    path = cache.find_program(name, "policy.pt2")
-    stored = read_file(path)
-    network = move_to_device_pass(stored["program"], "cpu").module()
-    example = stored["program"].example_inputs[0][0].cpu()
-
-    @torch.no_grad()
-    def expert(state: np.ndarray) -> np.ndarray:
-        """Another's export may take one state, or a batch of a fixed size."""
-        action = network(torch.from_numpy(state).to(example.dtype).expand_as(example))
-        return np.asarray(action[0] if example.ndim > 1 else action)
-
-    return teachers.from_file(expert, path, stored, args), origins.file_hash(path)
+def check_ranges(args: Args) -> None:
+    ranges = {name: span for names, span in RANGES.items() for name in names.split()}
+    ranges["total_steps"] = max(args.start_steps, args.num_envs) + args.update_every, 2**31
+    ranges["buffer_size"] = (getattr(args, "frame_stack", 1) + 3) * args.num_envs, 2**31
+    for name, (low, high) in ranges.items():
+        if (value := getattr(args, name)) is not None and not low <= value <= high:
+            raise UserError(f"--{name.replace('_', '-')} cannot be {value}. Give {low} to {high}.")
+    for name, value in asdict(args).items():
+        if value in ((), ""):
+            raise UserError(f"--{name.replace('_', '-')} is empty. Give it a value.")
 
 
 if __name__ == "__main__":
+    if not torch.cuda.device_count():
+        machine.cap_memory()  # or the kernel would end an oversized run without a word
     with exiting():
         main(parse_args())
