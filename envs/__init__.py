@@ -2,8 +2,6 @@
 
 from envs import data
 from envs.data.overlays import load_pictures
-from envs.dmcgb.distracting import Distractions
-from envs.dmcgb.looks import RandomColors, VideoBackground
 from envs.errors import UserError, blaming
 from envs.gl import renderer
 from envs.image_set import draw_frames
@@ -13,17 +11,13 @@ from envs.modes import data_fingerprint, data_label
 from envs.own.external import check_that_a_child_finds
 from envs.own.labelling import Expert, find_segmenter, load_expert
 from envs.series import score_table
-from envs.tasks import Task, find_task
+from envs.tasks import find_task
 from envs.vector import Tasks, make_vec_env
 
 __all__ = [
-    "Distractions",
     "Expert",
-    "RandomColors",
-    "Task",
     "Tasks",
     "UserError",
-    "VideoBackground",
     "blaming",
     "check_that_a_child_finds",
     "data",

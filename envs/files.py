@@ -1,4 +1,4 @@
-"""Reads and writes what a run stores, so that a kill, a full disk or a second process damages nothing."""
+"""Reads and writes files, so that a kill, a full disk or a second process damages nothing."""
 
 import contextlib
 import json

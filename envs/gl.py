@@ -149,5 +149,5 @@ def _open_egl_device() -> None:
 
 def _warn_of_software(name: str) -> None:
     cost = "A step can then take 55 ms, for which the GPU waits: 1.5 hours in every 100,000 steps"
-    fix = "Install the driver's EGL library, and leave MUJOCO_GL unset (docs/gpu.md)"
+    fix = "Install the driver's EGL library, and leave MUJOCO_GL unset (docs/install.md)"
     print(f"warning: training is on {training_gpu}, but the CPU draws ({name}). {cost}. {fix}.", file=sys.stderr)

@@ -9,12 +9,8 @@ LIBRARIES = ("torch", "numpy", "mujoco", "dm_control", "gymnasium")
 
 
 def code_fingerprint(path: str | Path) -> str:
-    return source_fingerprint(Path(path).read_bytes())
-
-
-def source_fingerprint(source: bytes) -> str:
     """Changes with what a script does, and not with its comments, docstrings or layout."""
-    tree = ast.parse(source)
+    tree = ast.parse(Path(path).read_bytes())
     for node in ast.walk(tree):
         if isinstance(body := getattr(node, "body", None), list):
             body[:] = [statement for statement in body if not _is_docstring(statement)]
@@ -37,8 +33,8 @@ def _outline(node: object) -> object:
     return node
 
 
-def file_hash(path: Path | None) -> str | None:
-    return hashlib.sha1(path.read_bytes()).hexdigest() if path else None
+def file_hash(path: Path) -> str:
+    return hashlib.sha1(path.read_bytes()).hexdigest()
 
 
 def versions() -> dict[str, str]:

@@ -9,9 +9,6 @@ import numpy as np
 
 from envs.errors import UserError
 from envs.gl import renderer
-from envs.own.checks import checked
-
-__all__ = ["Canvas", "MujocoScene", "camera_index", "camera_names", "checked"]
 
 _drawing_process: int | None = None
 

@@ -1,8 +1,6 @@
 """Finds an exported policy, and what is needed to play it, from a run's folder, a lone file or a shipped name."""
 
 import functools
-import json
-import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -75,13 +73,6 @@ def locate(name: str) -> Path:
     raise UserError(f"There is no policy at {path}. Give a run's folder or a policy.pt2{ours}.")
 
 
-def description(file: Path) -> dict[str, Any]:
-    """The fovea.json inside an exported network. Reading it needs no torch."""
-    with files.reading(file), zipfile.ZipFile(file) as archive:
-        (name,) = (name for name in archive.namelist() if name.endswith("/fovea.json"))
-        return files.check_format(file, json.loads(archive.read(name)))
-
-
 def program(file: Path) -> Any:
     import torch
 
@@ -107,7 +98,7 @@ def input_shape(file: Path) -> tuple[int, ...]:
 def find(name: str, video_dir: str | None = None) -> Policy:
     """`video_dir` takes the place of the run's own, and "" means the benchmark's clips."""
     file = locate(name)
-    about = description(file)
+    about = files.read_description(file)
     if about.get("input") == "frames":
         again = f"run its {about['algo']}.py command again, with --env, --eval-modes or --eval-episodes"
         raise UserError(f"{file} reads a robot's cameras and joints. To score and film it, {again}.")

@@ -15,12 +15,13 @@ from envs.data.locations import expand
 from fovea import formats
 from fovea.formats import UNKNOWN
 
-LOG, SLURM_JOB, SWEEP_NOTE = "log.txt", "slurm_job", "sweep.json"  # what sweeps have added to a run's folder
+LOG, SLURM_JOB = "log.txt", "slurm_job"  # what a sweep adds to a run's folder
+SWEEP_NOTE = "sweep.json"  # where a sweep of format 1 kept the fingerprint of a fork that did not record its own
 RMDB_TESTS = [f"test{number}" for number in range(1, 6)]
 SIMULATORS = ("mujoco", "dm_control")
 # What does not tell one method from another. Of a path, what it leads to counts instead.
 FREE = re.compile(
-    "format|presets|origin|device|compile|bf16|track|checkpoint_every|eval_(every|short_episodes|modes|episodes)"
+    "format|origin|device|compile|bf16|track|checkpoint_every|eval_(every|modes|episodes)"
     "|run_dir|overlay_dir|video_dir|expert|segmenter"
 )
 
@@ -78,7 +79,7 @@ class Run:
     def code(self) -> str:
         """The fingerprint of the script that trained it, or several joined by +."""
         known = self.origin("code")
-        if not known and (self.folder / SWEEP_NOTE).exists():  # a copy of a script from the first release
+        if not known and (self.folder / SWEEP_NOTE).exists():
             known = [read_json(self.folder / SWEEP_NOTE)["code"]]
         return "+".join(known or [UNKNOWN])
 

@@ -24,7 +24,7 @@ def shrink(source: Path, target: Path, /) -> None:
     for weight in program.parameters():
         weight.data.copy_(weight.half())
     rounded = io.BytesIO()
-    torch.export.save(program, rounded, extra_files={"fovea.json": json.dumps(policy.description(source))})
+    torch.export.save(program, rounded, extra_files={"fovea.json": json.dumps(files.read_description(source))})
     with zipfile.ZipFile(rounded) as stored, files.replacing(target) as file, zipfile.ZipFile(file, "w") as deflated:
         for entry in stored.infolist():
             deflated.writestr(entry, stored.read(entry), zipfile.ZIP_DEFLATED)

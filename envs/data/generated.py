@@ -90,7 +90,7 @@ def _ink(rng: np.random.Generator) -> np.ndarray:
 
 
 def pool(seed: int, index: int, count: int, size: int) -> np.ndarray:
-    """uint8 (count, 3, size, size): a seed's pool of pictures number `index`. Results know them as version 2."""
+    """uint8 (count, 3, size, size): a seed's pool of pictures number `index`."""
     rng = np.random.default_rng([seed, index])
     pictures = np.stack([detailed_picture(rng, size) for _ in range(count)])
     return np.ascontiguousarray(pictures.transpose(0, 3, 1, 2))

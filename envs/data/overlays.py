@@ -44,7 +44,7 @@ class Pictures:
         self._refuse_test_data({os.path.dirname(file) for file in self.files})
         self.fingerprint = fingerprint(self.files) if self.files else GENERATED["overlay_sha1"]
 
-    def _make_pool(self, index: int, count: int, elsewhere: bool) -> np.ndarray:
+    def pool(self, index: int, count: int, elsewhere: bool) -> np.ndarray:
         """Generating pictures holds the interpreter lock, so threads have it done `elsewhere`, in a process."""
         if self.files:
             pictures = self._draw_from_files(np.random.default_rng([self.seed, index]), count)
@@ -80,7 +80,7 @@ def load_pictures(folder: str | None, count: int, size: int, seed: int) -> tuple
 
     def fill(index: int) -> None:
         pool = pictures[index * POOL :][:POOL]
-        pool[:] = source._make_pool(index, len(pool), elsewhere=count > POOL)
+        pool[:] = source.pool(index, len(pool), elsewhere=count > POOL)
 
     with ThreadPoolExecutor(machine.cores()) as threads:
         list(threads.map(fill, range(math.ceil(count / POOL))))

@@ -6,7 +6,8 @@ import gymnasium as gym
 import numpy as np
 
 from envs.gl import renderer
-from envs.simulated import MujocoScene, checked, coarsen
+from envs.own.checks import checked
+from envs.simulated import MujocoScene, coarsen
 from envs.tasks import suite_tasks
 
 

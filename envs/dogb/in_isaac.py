@@ -1,4 +1,4 @@
-"""DOGB in Isaac Sim 6. It has never been run: docs/isaac.md says what was checked, and against what.
+"""DOGB in Isaac Sim 6. It has never been run: docs/manipulation.md says what was checked, and against what.
 
 A process has one app and one stage. Each environment keeps its own state and room, and puts them back on the stage when
 another has used it. Isaac's modules exist only once the app has started, so they are imported where they are used.

@@ -10,8 +10,8 @@ import gymnasium as gym
 import numpy as np
 
 from envs.dogb import scene
+from envs.own.checks import checked
 from envs.seeds import episode_number
-from envs.simulated import checked
 
 STEPS, RATE, OPEN = 500, 60, 0.29  # steps at this many a second; success is an opening above this many metres
 # A Panda's seven joints and two fingers.

@@ -7,7 +7,6 @@ import inspect
 import re
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
 from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
@@ -17,29 +16,18 @@ import gymnasium as gym
 import numpy as np
 
 from envs.dmcgb.suite import SuiteEnv
-from envs.errors import UserError
+from envs.errors import UserError, blaming
 from envs.own import external
-from envs.own.checks import as_array, blaming, warn
+from envs.own.checks import as_array, warn
 
 Policy = Callable[[np.ndarray], np.ndarray]  # from one float32 state (S,) to one action (A,)
 
 NO_MEMORY = "It labels states in any order and is never reset, so make it a function of the state."
 
 
-@dataclass
-class Teacher:
-    """An expert that has been tried out, with what its students' scores must say of it."""
-
-    policy: Policy
-    caveats: list[str]
-
-    def __call__(self, state: np.ndarray) -> np.ndarray:
-        return self.policy(state)
-
-
 def is_importable(text: str) -> bool:
     """Whether `text` is `module:callable` or `path/file.py:callable`, and no file or folder."""
-    named = re.fullmatch(r"(.+\.py|[\w.]+):[^\W\d][\w.]*", str(text))
+    named = re.fullmatch(r"(.+\.py|[\w.]+):[^\W\d][\w.]*", text)
     return bool(named) and not Path(text).expanduser().exists()
 
 
@@ -48,8 +36,8 @@ def import_expert(name: str) -> Policy:
     return _policy(_module(name), name)
 
 
-def fingerprint(name: str, state_size: int | None = None) -> str:
-    """A hash of the expert's source and, given `state_size`, of its actions on fixed states.
+def fingerprint(name: str, state_size: int) -> str:
+    """A hash of the expert's source and of its actions on fixed states.
 
     The actions tell apart two sets of weights that the same source loads.
     """
@@ -58,16 +46,15 @@ def fingerprint(name: str, state_size: int | None = None) -> str:
     digest = hashlib.sha1(name.rpartition(":")[2].encode())
     if file := getattr(module, "__file__", None):  # A notebook has none.
         digest.update(Path(file).read_bytes().replace(b"\r\n", b"\n"))
-    if state_size:
-        states = np.random.default_rng(0).normal(0, 0.3, (8, state_size)).astype(np.float32)
-        answers = [_answer(policy, state) for state in states]
-        if answers == [_answer(policy, state) for state in states]:  # Noise would never match.
-            digest.update(repr(answers).encode())
+    states = np.random.default_rng(0).normal(0, 0.3, (8, state_size)).astype(np.float32)
+    answers = [_answer(policy, state) for state in states]
+    if answers == [_answer(policy, state) for state in states]:  # Noise would never match.
+        digest.update(repr(answers).encode())
     return digest.hexdigest()
 
 
-def try_out(policy: Policy, name: str, env: gym.Env, foreign: bool) -> Teacher:
-    """Checks and scores an expert on five episodes, and returns it with actions in [-1, 1].
+def try_out(policy: Policy, name: str, env: gym.Env, foreign: bool) -> tuple[Policy, list[str]]:
+    """Checks and scores an expert on five episodes. Returns it with actions in [-1, 1], and its caveats.
 
     `env` comes from `make_env(..., pixels=False)`. A `foreign` expert, one that no script of ours
     trained, acts within the environment's own bounds.
@@ -104,7 +91,7 @@ def try_out(policy: Policy, name: str, env: gym.Env, foreign: bool) -> Teacher:
     again = labelled[:: -max(1, len(labelled) // 20)]
     if not all(np.allclose(teacher(state), action, atol=1e-3) for state, action in again):
         warn(f"the expert {name} has memory or noise: one state gets two actions. {NO_MEMORY}")
-    return Teacher(teacher, caveats)
+    return teacher, caveats
 
 
 def _checked(policy: Policy, name: str, env: gym.Env, foreign: bool) -> Policy:

@@ -32,16 +32,16 @@ def load_expert(name: str | Path, task: str, action_repeat: int, seed: int = 0) 
     name, task = str(name), find_task(task).name
     with make_env(task, "train", seed + seeds.EVALUATION_SEED, action_repeat, pixels=False) as env:
         if experts.is_importable(name):
-            teacher = experts.try_out(experts.import_expert(name), name, env, foreign=True)
+            teacher, caveats = experts.try_out(experts.import_expert(name), name, env, foreign=True)
             sha1 = experts.fingerprint(name, len(env.reset()[0]["state"]))
-            return Expert(_one_by_one(teacher), sha1, teacher.caveats)
+            return Expert(_one_by_one(teacher), sha1, caveats)
         path = find_program(name, "policy.pt2")
         about = files.read_description(path)  # somebody else's export has none
         if about:
             _check_task(path, about, task, action_repeat)
         for_batch, for_one = _exported(path)
-        teacher = experts.try_out(for_one, str(path), env, foreign=not about)
-    return Expert(for_batch if about else _one_by_one(teacher), str(origins.file_hash(path)), teacher.caveats)
+        teacher, caveats = experts.try_out(for_one, str(path), env, foreign=not about)
+    return Expert(for_batch if about else _one_by_one(teacher), origins.file_hash(path), caveats)
 
 
 def find_program(given: str | Path, name: str) -> Path:

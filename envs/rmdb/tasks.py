@@ -12,8 +12,9 @@ import numpy as np
 from numpy.linalg import norm
 
 from envs import panda, textures
+from envs.own.checks import checked
 from envs.rmdb import scene
-from envs.simulated import MujocoScene, checked
+from envs.simulated import MujocoScene
 
 STEPS, SUBSTEPS, STRIDE = 50, 20, 0.05  # a full action asks the hand to move by one stride
 HOME = (0, -0.3, 0, -2.6, 0, 2.3, 0.785, 0, 0)

@@ -12,9 +12,9 @@ import tyro
 from envs import UserError, files
 from envs.data.locations import expand
 from fovea import outputs
-from fovea.report import origins, pages, render
+from fovea.report import origins, pages, published, render
 from fovea.report.methods import Method, find_methods, group
-from fovea.report.tables import Table, add_published, make_tables, read_published
+from fovea.report.tables import Table, add_published, make_tables
 from fovea.runs import Run, find_runs
 from fovea.scripts import SCRIPTS
 
@@ -62,7 +62,7 @@ def rename(methods: list[Method], names: dict[str, str]) -> None:
 
 
 def choose_published(asked: tuple[str, ...], algos: set[str]) -> list[dict[str, str]]:
-    rows, wanted = read_published(), {name.lower() for name in asked}
+    rows, wanted = published.read(), {name.lower() for name in asked}
     known = sorted({row["method"] for row in rows})
     if unknown := wanted - {"all", "none", *map(str.lower, known)}:
         raise UserError(f"published.csv has no {min(unknown)!r}. Choose all, none, or from: {', '.join(known)}.")
@@ -115,9 +115,9 @@ def report(args: Args) -> str:
     notes = list(dict.fromkeys([*about, *gaps, *twice, *unfinished(runs, args.modes), *unreadable]))
     if not tables:
         raise UserError("\n".join([f"There are no scores to show in {', '.join(map(str, args.runs))}.", *notes]))
-    published = choose_published(args.published, {method.algo.lower() for method in methods})
+    figures = choose_published(args.published, {method.algo.lower() for method in methods})
     for table in tables:
-        add_published(table, published)
+        add_published(table, figures)
         if len(table.tasks) > 1 and len(table.aggregates) < len(table.measured):
             notes.append("A column that lacks some of a table's tasks has no mean or IQM. --tasks narrows the tables.")
     latex = args.latex and outputs.prepare(args.latex, flag="--latex")

@@ -6,12 +6,13 @@ from pathlib import Path
 
 from envs import UserError
 
+FILE = Path(__file__).with_name("published.csv")
 COLUMNS = ("paper", "table", "method", "task", "mode", "metric", "mean", "spread")
 NUMBER = re.compile(r"-?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,2})?")
 AMBIGUOUS = re.compile(r"-?[1-9]\d{0,2},\d{3}")  # 1,000 is a thousand in one country and one in another
 
 
-def read(path: Path) -> list[dict[str, str]]:
+def read(path: Path = FILE) -> list[dict[str, str]]:
     """A row for each printed figure. One with an empty mean, which a paper does not give, is left out."""
     try:
         lines = path.read_text(encoding="utf-8-sig").splitlines(keepends=True)

@@ -29,7 +29,8 @@ def number(value: float, metric: str) -> str:
 
 
 def episode_range(cell: Cell) -> str:
-    return " to ".join(map(str, sorted({min(cell.episodes), max(cell.episodes)})))
+    counts = [score.episodes for score in cell.scores]
+    return " to ".join(map(str, sorted({min(counts), max(counts)})))
 
 
 def title(table: Table) -> str:
@@ -161,17 +162,8 @@ def csv_text(tables: list[Table]) -> str:
         for name, cells in table.measured.items():
             for task, cell in sorted(cells.items()):
                 counts = {"n": len(cell.runs), "seeds": " ".join(str(run.seed) for run in cell.runs)}
-                write(
-                    table,
-                    "measured",
-                    name,
-                    task,
-                    "mean",
-                    cell.mean,
-                    spread=cell.sd,
-                    episodes=episode_range(cell),
-                    **counts,
-                )
+                more = {"spread": cell.sd, "episodes": episode_range(cell), **counts}
+                write(table, "measured", name, task, "mean", cell.mean, **more)
             if total := table.aggregates.get(name):
                 low, high = total.interval or (None, None)
                 write(table, "measured", name, "all", "mean", total.mean)

@@ -1,16 +1,13 @@
 """Turns methods into tables of numbers: means over seeds, aggregates over tasks, and the papers' figures."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
 from statistics import fmean, stdev
 
 import numpy as np
 
-from fovea.report import published
 from fovea.report.methods import Method, group
 from fovea.runs import Run, Score
 
-PUBLISHED = Path(__file__).with_name("published.csv")
 RESAMPLES = 10_000
 MODE_ORDER = ("train", "color_easy", "color_hard", "video_easy", "video_hard", "color_video_easy", "color_video_hard")
 
@@ -21,8 +18,7 @@ class Cell:
 
     runs: list[Run]
     values: list[float]
-    episodes: list[int]
-    scores: list[Score] = field(default_factory=list)
+    scores: list[Score]
 
     @property
     def mean(self) -> float:
@@ -122,15 +118,11 @@ def make_tables(methods: list[Method], modes: tuple[str, ...], returns: bool) ->
             values = rates if metric == "success" else [score.returns for score in scores]
             key = benchmark_of(task), modes.index(mode) if modes else mode_order(mode), data, metric
             column = tables.setdefault(key, Table(mode, data, metric)).measured.setdefault(method.name, {})
-            column[task] = Cell(runs, values, [score.episodes for score in scores], scores)
+            column[task] = Cell(runs, values, scores)
     for table in (table for table in tables.values() if len(table.tasks) > 1):
         whole = {name: column for name, column in table.measured.items() if len(column) == len(table.tasks)}
         table.aggregates = {name: aggregate([own[t].values for t in table.tasks]) for name, own in whole.items()}
     return [tables[key] for key in sorted(tables)], notes
-
-
-def read_published() -> list[dict[str, str]]:
-    return published.read(PUBLISHED)
 
 
 def add_published(table: Table, rows: list[dict[str, str]]) -> None:
