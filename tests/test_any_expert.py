@@ -8,8 +8,7 @@ import pytest
 from conftest import ROOT
 
 from envs import UserError, make_env
-from envs.own import checks
-from envs.own import experts
+from envs.own import checks, experts
 
 TEACHERS = """
 import gymnasium, numpy as np, torch
@@ -111,14 +110,16 @@ def test_a_callable_is_told_from_a_path():
     ],
 )
 def test_each_kind_of_expert_acts_in_the_environments_own_bounds(name, capsys):
-    action = tried(f"teachers:{name}")(np.array([0, -1, 0, 0], np.float32))
+    teacher, _ = tried(f"teachers:{name}")
+    action = teacher(np.array([0, -1, 0, 0], np.float32))
     assert (action.tolist(), action.dtype) == ([-0.5], np.float32)  # The cart's bounds are -3 and 3.
     said = capsys.readouterr()
     assert said.out.startswith(f"expert teachers:{name}: return ") and not said.err
 
 
 def test_our_own_experts_are_not_rescaled():
-    assert tried("teachers.py:array", foreign=False)(np.ones(4, np.float32)).tolist() == [1]
+    teacher, _ = tried("teachers.py:array", foreign=False)
+    assert teacher(np.ones(4, np.float32)).tolist() == [1]
 
 
 @pytest.mark.parametrize(
@@ -147,8 +148,7 @@ def test_memory_is_warned_of(capsys):
 
 def test_a_weak_expert_is_warned_of(capsys):
     with make_env("rmdb_reach", pixels=False) as env:
-        teacher = experts.try_out(lambda state: np.zeros(2), "idle", env, foreign=True)
-    (caveat,) = teacher.caveats
+        _, (caveat,) = experts.try_out(lambda state: np.zeros(2), "idle", env, foreign=True)
     assert "success 0%" in caveat and "idle" not in caveat
     assert capsys.readouterr().err == "warning: the expert scores only 0, which caps the student. See --expert.\n"
 
@@ -170,6 +170,6 @@ def test_a_noisy_teacher_keeps_its_fingerprint():
 
 @pytest.mark.parametrize("task", ["reach", "push", "pegbox", "hammer"])
 def test_the_example_controllers_solve_rmdb(task, capsys):
-    assert not tried(f"{ROOT}/docs/examples/rmdb_controllers.py:{task}", f"rmdb_{task}").caveats
+    _, caveats = tried(f"{ROOT}/docs/examples/rmdb_controllers.py:{task}", f"rmdb_{task}")
     said = capsys.readouterr()
-    assert "success 100%" in said.out and not said.err
+    assert "success 100%" in said.out and not said.err and not caveats

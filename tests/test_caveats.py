@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import shutil
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -9,26 +10,19 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from conftest import train
+
+import segnet_pretrain
+from envs import files, masks
 from fovea import evaluate
 from fovea.report import command as report
 
-import segnet_pretrain
-import svea
-from envs import make_env, masks, scores
-
 CAVEAT = "The moon was full."
+VIEW = ("--env", "cartpole_swingup", "--image-size", 48)
 
 
-def test_a_caveat_is_stored_and_follows_every_table(monkeypatch, capsys):
-    def report_with_caveat(run, *evaluations, **notes):
-        run.caveats.append(CAVEAT)
-        scores.report(run, *evaluations, **notes)
-
-    monkeypatch.setattr(svea, "report", report_with_caveat)
-    train(svea, "--env", "cartpole_swingup", "--eval-modes", "train", "--run-dir", "run")
-    assert capsys.readouterr().out.endswith(f"caveat: {CAVEAT}\n")
-    assert json.loads(Path("run/results.json").read_text())["caveats"] == [CAVEAT]
-
+def test_a_stored_caveat_follows_every_table(expert_dir, capsys):
+    file = shutil.copytree(expert_dir, Path("run")) / "results.json"
+    files.write_json(file, files.read_json(file) | {"caveats": [CAVEAT]})
     evaluate.cli(["run", "--workers", "1", "--no-save"])
     assert capsys.readouterr().out.endswith(f"caveat: {CAVEAT}\n")
     for flags in [], ["--compact"], ["--compact", "--no-notes"]:
@@ -36,30 +30,24 @@ def test_a_caveat_is_stored_and_follows_every_table(monkeypatch, capsys):
         assert f"- Caveat for run: {CAVEAT}" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("kind", "missed"), [("true", False), ("empty", True), ("full", True), ("inverse", True)])
-def test_masks_that_do_not_single_out_the_robot_are_a_caveat(kind, missed):
-    view = {"action_repeat": 25, "frame_stack": 1, "image_size": None, "camera": None}
-    truth = {}
-    with make_env("cartpole_swingup", **view) as env:
-        obs, _ = env.reset(seed=42)
-        for _ in range(10):
-            truth[obs["pixels"].tobytes()] = env.get_wrapper_attr("segment")()
-            obs = env.step(np.ones(1))[0]
-    change = {"true": np.copy, "empty": np.zeros_like, "full": np.ones_like, "inverse": np.logical_not}[kind]
-    args = SimpleNamespace(env="cartpole_swingup", seed=0, **view)
-    caveats = masks.caveats(lambda frame: change(truth[frame.tobytes()]), lambda pixels: np.ones(1), args)
-    assert bool(caveats) == missed
+def robot(frames):
+    """The cart and its pole are orange."""
+    return frames[:, :1] > frames[:, 2:] + 0.1
+
+
+def scored(mask_of):
+    tasks = SimpleNamespace(settings={"task": "cartpole_swingup", "action_repeat": 125}, seed=0)
+    return masks.score_mask(mask_of, lambda states: np.zeros((1, 1)), tasks)
+
+
+def test_a_mask_of_the_robot_is_no_caveat_and_its_inverse_is():
+    assert not scored(robot)[1] and scored(lambda frames: ~robot(frames))[1]
 
 
 @pytest.mark.parametrize("level", [0.0, 0.8])
 def test_an_even_mask_scores_its_level_everywhere_and_is_a_caveat(level):
-    tasks = SimpleNamespace(settings={"task": "cartpole_swingup", "action_repeat": 50}, seed=0)
-
-    def even(frames):
-        return np.full_like(frames[:, :1], level)
-
-    score, (caveat,) = masks.score_mask(even, lambda states: np.zeros((1, 1)), tasks)
-    assert score == pytest.approx({"on_robot": level, "off_robot": level, "frames": 5})
+    score, (caveat,) = scored(lambda frames: np.full_like(frames[:, :1], level))
+    assert score == pytest.approx({"on_robot": level, "off_robot": level, "frames": 2})
     assert "misses the robot" in caveat
 
 
@@ -67,7 +55,7 @@ def test_an_even_mask_scores_its_level_everywhere_and_is_a_caveat(level):
 def untrained(tmp_path_factory):
     """A folder with a segmenter that has learnt nothing, and an expert that does nothing."""
     folder = tmp_path_factory.mktemp("untrained")
-    train(segnet_pretrain, "--env", "cartpole_swingup", "--lr", 1e-9, "--run-dir", folder)
+    train(segnet_pretrain, *VIEW, "--crop", 32, "--total-steps", 2, "--lr", 1e-9, "--run-dir", folder)
     (folder / "idle.py").write_text("def act(state):\n    return [0]\n")
     return folder
 
@@ -80,24 +68,21 @@ def test_a_segmenter_that_misses_the_robot_stores_that(untrained):
 @pytest.mark.parametrize(
     ("line", "said"),
     [
+        ("eagle --expert {}/idle.py:act", ["expert is weak", "misses the robot"]),
         ("dda --segmenter {}", ["misses the robot"]),
         ("d3a --segmenter {}", ["misses the robot"]),
-        ("baselines.vai", ["misses the robot"]),
+        ("baselines.vai --image-size 52 --margin 4", ["misses the robot"]),
         ("baselines.drqv2 --aug conv --mask", ["misses the robot"]),
         ("baselines.sam_expert --expert {}/idle.py:act", ["expert is weak", "misses the robot"]),
         ("baselines.plus_expert --expert {}/idle.py:act", ["expert is weak"]),
     ],
 )
-def test_each_script_names_its_weak_expert_and_its_poor_masks(line, said, untrained, monkeypatch):
+def test_each_script_names_its_weak_expert_and_its_poor_masks(line, said, untrained, monkeypatch, capsys):
     name, *flags = (word.format(untrained) for word in line.split())
     script = importlib.import_module(name)
-    caveats = []
-
-    def finish(run, *_):
-        caveats.extend(run.caveats)
-        run.close()
-
-    monkeypatch.setattr(script, "final_evaluation", finish)
+    monkeypatch.setattr(script.Run, "export", lambda *_: None, raising=False)  # for speed
     monkeypatch.setattr("sys.path", [*sys.path])
-    train(script, "--env", "cartpole_swingup", "--total-steps", 10, "--eval-every", 0, *flags)
+    train(script, *VIEW, "--total-steps", 10, "--eval-modes", "train", "--run-dir", "run", *flags)
+    caveats = json.loads(Path("run/results.json").read_text())["caveats"]
     assert len(caveats) == len(said) and all(words in caveat for words, caveat in zip(said, caveats, strict=True))
+    assert capsys.readouterr().out.endswith("".join(f"caveat: {caveat}\n" for caveat in caveats))

@@ -5,7 +5,6 @@ import pytest
 from conftest import flat, write_video
 
 import envs
-from envs.data import sets as sources
 from envs import make_env, seeds
 from envs.data import generated
 
@@ -45,7 +44,7 @@ def test_the_robot_has_the_colour_modes_colour_in_each_episode():
 
 
 def test_the_label_names_a_table_from_another_source(tmp_path):
-    assert sources.current_source("color_video_hard") == ("generated", None)
+    assert envs.data.current_source("color_video_hard") == ("generated", None)
     for name in "abc":
         write_video(tmp_path / f"clips/{name}.avi", [flat(MAGENTA)] * 2)
     with make_env("cartpole_swingup", "color_video_hard", video_dir="clips") as env:

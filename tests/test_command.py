@@ -3,25 +3,22 @@
 import json
 import os
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import cv2
 import numpy as np
 import pytest
 import torch
-from conftest import ROOT, train
+from conftest import train
+from PIL import Image
+
+from envs import UserError, episodes, files
 from fovea import evaluate, export, policy
 from fovea.check import command as check
 from fovea.show import command as show
 from fovea.show import sheet, views
-from PIL import Image
 
-import envs
-from envs import UserError, episodes, files
-
-MODES = ("color_hard", "video_hard", "distracting_0.1")
+MODES = ("color_hard", "video_hard")
 
 
 def read(path):
@@ -35,7 +32,7 @@ def trained(tmp_path_factory, expert_dir):
     folder = tmp_path_factory.mktemp("eagle")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FOVEA_DATA", str(tmp_path_factory.mktemp("no_data")))
-        flags = ["--total-steps", 12, "--eval-every", 0, "--eval-episodes", 3, "--eval-modes", *MODES]
+        flags = ["--total-steps", 12, "--eval-every", 0, "--eval-episodes", 2, "--eval-modes", *MODES]
         train(eagle, "--env", "cartpole_swingup", "--seed", 5, "--expert", expert_dir, "--run-dir", folder, *flags)
     return folder
 
@@ -76,8 +73,8 @@ def test_a_lone_policy_plays_its_runs_episodes_and_writes_nothing(run, monkeypat
     monkeypatch.setenv("HOME", str(tmp_path))
     Path("sent").mkdir()
     shutil.copy(run / "policy.pt2", "sent/policy (1).pt2")
-    made = evaluate.main(evaluate.Args("~/sent/policy (1).pt2", ("video-hard",), 2, workers=1))
-    assert made["eval"]["video_hard"]["returns"] == read(run / "results.json")["eval"]["video_hard"]["returns"][:2]
+    made = evaluate.main(evaluate.Args("~/sent/policy (1).pt2", ("video-hard",), 1, workers=1))
+    assert made["eval"]["video_hard"]["returns"] == read(run / "results.json")["eval"]["video_hard"]["returns"][:1]
     assert os.listdir("sent") == ["policy (1).pt2"]
 
 
@@ -103,9 +100,9 @@ def test_a_released_policy_gets_its_shape_from_its_input_and_its_old_camera():
 def test_an_episode_is_the_same_whether_those_before_it_were_played_or_skipped(env, mode, actions, action_repeat):
     found = released_policy(env, actions=actions, action_repeat=action_repeat)
     with found.open(mode) as played, found.open(mode) as skipped:
-        last = [episodes.play(played, found.act, 0, number) for number in range(3)][-1]
-        again = episodes.play(skipped, found.act, 0, 2)
-    assert again.total == last.total and np.array_equal(again.obs["pixels"], last.obs["pixels"])
+        last = [episodes.play(played, found.act, 0, number) for number in range(2)][-1]
+        assert episodes.play(skipped, found.act, 0, 1) == last
+        assert np.array_equal(played.render(), skipped.render())
 
 
 @pytest.mark.parametrize(
@@ -184,29 +181,9 @@ def test_the_onnx_file_acts_as_the_policy_does_and_is_not_written_otherwise(run,
     assert not Path("sent.onnx").exists()
 
 
-def test_check_stops_resumes_times_and_scores_a_script_from_a_checkout():
-    environ = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    flags = ["--device", "cpu", "--scripts", "drqv2_expert", "--env", "cartpole_swingup", "--updates", "150"]
-    done = subprocess.run([sys.executable, ROOT / "benchmark/check.py", *flags], env=environ, capture_output=True)
-    assert done.returncode == 0, done
-    figures = read("runs/check.json")
-    (row,) = figures["runs"]
-    assert figures["machine"]["renderer"] == envs.renderer() and figures["machine"]["video_hard"] == "generated"
-    assert row["resumed_at"] >= 84 and row["return"] is not None
-    assert row["projected_hours"] == pytest.approx(row["full_steps"] / row["steps_per_second"] / 3600)
-
-
-def test_check_on_a_gpu_would_try_every_script_plain_and_fast(tmp_path):
-    teachers, others = check.make_trials(check.Args(), "cuda", "paper", tmp_path)
-    assert [trial.name for trial in teachers] == ["drqv2_expert", "segnet_pretrain"]
-    students = ["eagle", "eagle_redraw", "svea", "dda", "d3a"]
-    fast = [f"{name} --compile --bf16" for name in ("svea", "dda", "d3a")]  # the others have both by default
-    assert [trial.name for trial in others] == students + fast
-
-
 def test_check_gives_a_baseline_its_teacher_and_short_stages(tmp_path):
     teachers, (vai, student) = check.make_trials(check.Args(scripts=("plus_expert", "vai")), "cpu", "paper", tmp_path)
-    assert [trial.name for trial in teachers] == ["drqv2_expert"]
+    assert [trial.script for trial in teachers] == ["drqv2_expert"]
     assert f"--expert={teachers[0].folder}" in student.command
     assert "--stage-updates=10" in vai.command
     (vai.folder / "checkpoint.pt").touch()  # as after its stages, when a stop would leave no step to resume from

@@ -1,7 +1,7 @@
 """Data on disk, as people keep it, and the stand-ins for when there is none."""
 
+import hashlib
 import pickle
-import threading
 
 import cv2
 import numpy as np
@@ -9,9 +9,8 @@ import pytest
 import torch
 from conftest import flat, write_video
 
-from envs import Overlays, UserError
-from envs.data import generated
-from envs.data import overlays
+from envs import UserError, load_pictures
+from envs.data import generated, overlays
 from envs.data.sets import color_table, video_clips
 
 
@@ -20,7 +19,7 @@ def save(path, image):
     path.write_bytes(cv2.imencode(path.suffix.lower(), image)[1].tobytes())
 
 
-def test_a_folder_of_pictures_as_people_keep_them(tmp_path):
+def test_a_folder_of_pictures_as_people_keep_them(tmp_path, capsys):
     folder = tmp_path / "my pictures"
     save(folder / "2024/trip/IMG.JPG", flat((0, 0, 250), 600, 900))  # BGR
     save(folder / "alpha.png", np.full((40, 40, 4), (0, 250, 0, 255), np.uint8))
@@ -32,54 +31,49 @@ def test_a_folder_of_pictures_as_people_keep_them(tmp_path):
     (folder / "empty.png").touch()
     (folder / "2024/loop").symlink_to(folder)
 
-    source = Overlays(str(folder), 84, seed=0, pool_size=10)
-    pool = source.pool(0)
+    pool, source = load_pictures(str(folder), 10, 84, seed=0)
     assert pool.shape == (10, 3, 84, 84) and pool.dtype == np.uint8
     colors = {tuple(10 * round(channel / 10) for channel in picture.mean((1, 2))) for picture in pool}
     assert colors == {(250, 0, 0), (0, 250, 0), (100, 100, 100), (0, 0, 250), (200, 200, 0)}
-    assert source.skipped == {str(folder / "broken.jpg"), str(folder / "empty.png")}
-    assert source.label == "folder my pictures (7 pictures)"
+    assert f"Skipped 2 unreadable overlay pictures, {folder / 'broken.jpg'} for one" in capsys.readouterr().out
+    assert source["overlay"] == "folder my pictures (7 pictures)"
 
 
-def test_only_a_pool_is_decoded_and_the_next_comes_in_the_background(tmp_path, monkeypatch):
+def test_only_the_pictures_that_are_drawn_are_decoded(tmp_path, monkeypatch):
     for index in range(60):
         save(tmp_path / f"many/{index}.png", flat((index, 0, 0)))
-    decoded, read, second_pool = [], overlays.read_picture, threading.Event()
-
-    def counted(*args):
-        decoded.append(threading.current_thread())
-        if len(decoded) == 8:
-            second_pool.set()
-        return read(*args)
-
-    monkeypatch.setattr(overlays, "read_picture", counted)
-    Overlays(str(tmp_path / "many"), 16, seed=0, pool_size=4)
-    assert second_pool.wait(30)  # nobody has asked for it
-    assert len(decoded) == 8 and threading.main_thread() not in decoded
+    decoded, read = [], overlays.read_picture
+    monkeypatch.setattr(overlays, "read_picture", lambda file, longest: decoded.append(file) or read(file, longest))
+    load_pictures("many", 4, 16, seed=0)
+    assert len(decoded) == len(set(decoded)) == 4
 
 
-def test_a_pool_depends_on_its_number_and_not_on_history():
-    first, second = Overlays(None, 32, 0, pool_size=4), Overlays(None, 32, 0, pool_size=4)
-    pools = [first.pool(index) for index in range(4)]
-    assert first.label == "generated" and np.array_equal(pools[3], second.pool(3))
-    assert not np.array_equal(pools[2], pools[3])
-    assert not np.array_equal(pools[0], Overlays(None, 32, 1, pool_size=4).pool(0))
+def test_generated_pictures_follow_from_the_seed():
+    first, again, other = (load_pictures(None, 4, 32, seed)[0] for seed in (0, 0, 1))
+    assert np.array_equal(first, again) and not np.array_equal(first, other) and len(np.unique(first, axis=0)) == 4
+
+
+def test_generated_pictures_are_those_that_results_know_as_version_2():
+    """Coarse levels spare the digest another processor's rounding."""
+    means = generated.pool(3, 1, 4, 84).mean(axis=(2, 3))
+    assert hashlib.sha1((means // 8).astype(np.uint8).tobytes()).hexdigest()[:8] == "199bd234"
+    assert load_pictures(None, 1, 8, 0)[1]["overlay"] == "generated, version 2"
 
 
 def test_places365_is_used_once_it_is_there(data):
     save(data / "places365/train/abbey/1.jpg", flat((9, 9, 9)))
-    source = Overlays(None, 16, 0, pool_size=2)
-    assert source.label == "Places365 (1 pictures)" and (source.pool(0) == 9).all()
+    pictures, source = load_pictures(None, 2, 16, 0)
+    assert source["overlay"] == "Places365 (1 pictures)" and (pictures == 9).all()
 
 
 def test_test_backgrounds_cannot_be_overlaid(data):
     save(data / "DAVIS/JPEGImages/480p/bear/0.jpg", flat((9, 9, 9)))
     with pytest.raises(UserError, match="test data"):
-        Overlays(str(data), 16, 0)
+        load_pictures(str(data), 2, 16, 0)
 
 
 @pytest.mark.parametrize(
-    "load", [lambda folder: Overlays(folder, 16, 0), lambda folder: video_clips("video_hard", folder)]
+    "load", [lambda folder: load_pictures(folder, 2, 16, 0), lambda folder: video_clips("video_hard", folder)]
 )
 def test_a_wrong_folder_is_an_error_and_never_a_fallback(tmp_path, load):
     with pytest.raises(UserError, match="not a folder"):
@@ -104,7 +98,7 @@ def test_a_wrong_data_root_is_an_error(data, monkeypatch):
 
 
 def test_a_subset_says_how_large_it_is(data, monkeypatch):
-    monkeypatch.setattr("envs.data.are_official", lambda folder, files: True)  # these clips stand in for the real ones
+    monkeypatch.setattr("envs.data.sets.are_official", lambda *_: True)  # these clips stand in for the real ones
     for count, label in (3, "official subset (3 of 10 clips)"), (10, "official"):
         for index in range(count):
             write_video(data / "clip.avi", [flat((index, 0, 0))])

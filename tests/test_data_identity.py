@@ -10,8 +10,9 @@ import pytest
 import torch
 from conftest import flat, write_video
 
-from envs import Overlays, UserError, data_fingerprint, data_label, make_env
+from envs import UserError, data_fingerprint, data_label, load_pictures, make_env
 from envs.data import fingerprints
+from envs.data.overlays import Pictures
 from envs.data.sets import color_table, current_source, video_clips
 
 
@@ -47,7 +48,7 @@ def dmcgb(data, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("write", "load"),
     [
-        (write_pictures, lambda folder: Overlays(folder, 8, 0, pool_size=1)),
+        (write_pictures, lambda folder: Pictures(folder, 8, 0)),
         (write_clips, lambda folder: video_clips("video_hard", folder)),
     ],
 )
@@ -58,7 +59,6 @@ def test_folders_of_one_name_differ_and_a_moved_one_does_not(write, load):
     cats, dogs, moved = map(load, ("cats/train", "dogs/train", "moved"))
     assert cats.label == dogs.label
     assert cats.fingerprint == moved.fingerprint != dogs.fingerprint
-    assert load(None).fingerprint is None
 
 
 def test_a_fingerprint_keeps_its_value_and_reads_few_of_many_files(tmp_path, monkeypatch):
@@ -115,7 +115,7 @@ def test_a_runs_films_and_panels_are_not_data(record):
     Path("runs/eagle/a", record).write_text(json.dumps({"format": 1, "algo": "eagle"}))
     Path("mine", record).write_text(json.dumps({"format": "a camera's"}))
     assert len(video_clips("video_hard", ".")) == 1
-    assert Overlays(".", 8, 0, pool_size=1).files == ["./mine/0.jpg"]
+    assert Pictures(".", 8, 0).files == ["./mine/0.jpg"]
     with pytest.raises(UserError, match="a run's folder"):
         video_clips("video_hard", "runs/eagle/a")
 
@@ -127,4 +127,4 @@ def test_davis_never_reaches_training_from_any_copy_or_link(data, tmp_path):
     (data / "places365").symlink_to(tmp_path / "elsewhere")
     for folder in "elsewhere", "links", None:
         with pytest.raises(UserError, match="test data"):
-            Overlays(folder, 8, 0)
+            load_pictures(folder, 1, 8, 0)

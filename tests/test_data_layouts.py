@@ -8,15 +8,14 @@ import cv2
 import pytest
 from conftest import flat, write_video
 
-from envs import Overlays, UserError
-from envs.data import download
-from envs.data import videos
-from envs.data.sets import current_source, video_clips
-from envs.dmcgb.distracting import sky_clips
+from envs import UserError, load_pictures
+from envs.data import download, videos
+from envs.data.overlays import Pictures
+from envs.data.sets import current_source, sky_clips, video_clips
 
 CHECKOUT = "dmcontrol-generalization-benchmark"
 SETS = {
-    "places365": lambda: Overlays(None, 8, 0, pool_size=1),
+    "places365": lambda: Pictures(None, 8, 0),
     "dmcgb": lambda: video_clips("video_hard"),
     "DAVIS": lambda: sky_clips(1),
 }
@@ -52,7 +51,7 @@ def put(path, shade=9):
 )
 def test_a_set_unpacked_by_hand_is_found_and_taken_for_no_other(data, name, file):
     put(data / file)
-    assert [other for other, load in SETS.items() if load().label != "generated"] == [name]
+    assert [other for other, load in SETS.items() if not load().label.startswith("generated")] == [name]
 
 
 @pytest.mark.parametrize(
@@ -72,7 +71,7 @@ def test_our_advice_on_the_data_root_leads_to_the_data(data, monkeypatch, name, 
     with pytest.raises(UserError, match="folder above"):
         SETS[name]()
     monkeypatch.setenv("FOVEA_DATA", str((data / folder).parent))
-    assert SETS[name]().label != "generated"
+    assert not SETS[name]().label.startswith("generated")
 
 
 @pytest.mark.parametrize(
@@ -129,7 +128,7 @@ def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", "~/cache")
     monkeypatch.delenv("FOVEA_DATA")
     assert SETS["places365"]().label == "Places365 (1 pictures)"
-    assert Overlays("~/cache", 8, 0, pool_size=1).label == "folder cache (1 pictures)"
+    assert Pictures("~/cache", 8, 0).label == "folder cache (1 pictures)"
     assert video_clips("video_hard", "~").label == "folder home (1 clips)"
     assert len(videos.read_video("~/clip.mp4", 8)) == 1
     with pytest.raises(UserError, match="not a folder"):
@@ -142,7 +141,7 @@ def test_clips_and_pictures_may_have_any_name(name):
     put(f"{name}/{name}.jpg")
     clips = video_clips("video_hard", name)
     assert (clips.frames(0, 8)[0] == 9).all()
-    assert (Overlays(name, 8, 0, pool_size=1).pool(0) == 9).all()
+    assert (load_pictures(name, 1, 8, 0)[0] == 9).all()
     (clips.label + clips.names[0]).encode()  # they can be printed
 
 

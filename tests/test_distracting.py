@@ -7,6 +7,7 @@ from conftest import flat
 
 import envs
 from envs import UserError, make_env
+from envs.data.sets import DAVIS_TRAINING_SPLIT
 from envs.dmcgb.distracting import DriftingCamera
 
 
@@ -15,6 +16,15 @@ def write_davis(data, clips):
         (folder := data / "DAVIS/JPEGImages/480p" / name).mkdir(parents=True)
         for frame in range(3):
             cv2.imwrite(str(folder / f"{frame:05}.jpg"), flat((blue, 100 * frame, 0), 48, 85))
+
+
+@pytest.fixture
+def small_skies(data):
+    """A generated clip of the sky's size takes a second to make."""
+    for name, noise in zip(DAVIS_TRAINING_SPLIT, np.random.default_rng(0).random((8, 3, 48, 48, 3)), strict=False):
+        (folder := data / "DAVIS/JPEGImages/480p" / name).mkdir(parents=True)
+        for index, frame in enumerate(noise):
+            cv2.imwrite(str(folder / f"{index}.jpg"), (255 * frame).astype(np.uint8))
 
 
 def test_the_sky_is_a_davis_clip_that_plays_back_and_forth(data):
@@ -35,7 +45,7 @@ def test_a_missing_davis_clip_is_an_error(data):
         make_env("cartpole_balance", "distracting_0.1")
 
 
-def test_a_frame_looks_the_same_at_odd_and_even_action_repeats():
+def test_a_frame_looks_the_same_at_odd_and_even_action_repeats(small_skies):
     frames = []
     for repeat in 1, 3, 6:
         with make_env("walker_walk", "distracting_0.2", action_repeat=repeat, fast_render=True) as env:
@@ -45,7 +55,7 @@ def test_a_frame_looks_the_same_at_odd_and_even_action_repeats():
     assert np.array_equal(frames[0][5], frames[1][1]) and np.array_equal(frames[0][5], frames[2][0])
 
 
-def test_the_camera_is_never_the_default_one_and_colours_stay_in_bounds():
+def test_the_camera_is_never_the_default_one_and_colours_stay_in_bounds(small_skies):
     with make_env("cartpole_balance", "distracting_0.2", action_repeat=1, fast_render=True) as env:
         env.reset()
         physics, colors = env.unwrapped.physics, []

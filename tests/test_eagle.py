@@ -21,7 +21,7 @@ def agent(picture=255, **changes):
 
 def batch(alpha=0.4):
     frames = torch.randint(256, (4, 4, 3, 48, 48), dtype=torch.uint8)
-    return {"frames": frames, "label": torch.rand(4, 2), "alpha": torch.full((4,), alpha), "lr": torch.tensor(1e-4)}
+    return {"frames": frames, "label": torch.rand(4, 2), "alpha": torch.tensor(alpha), "lr": torch.tensor(1e-4)}
 
 
 def has_gradient(network):

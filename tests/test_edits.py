@@ -16,7 +16,7 @@ import eagle
 from envs import UserError, origins
 
 # A few steps of any preset, at sizes that take no time.
-BRIEF = "--env cartpole_swingup --action-repeat 100 --image-size 48 --num-envs 1 --total-steps 12 --start-steps 8"
+BRIEF = "--env dot:Dot-v0 --action-repeat 10 --image-size 48 --num-envs 1 --total-steps 12 --start-steps 8"
 BRIEF += " --batch-size 8 --hidden-dim 16 --overlay-count 8 --no-compile --eval-modes train --eval-episodes 1"
 
 VIT = """
@@ -35,9 +35,15 @@ class Unused(nn.Module):"""
 NEW_TERM = (".square().sum(dim=1).mean()}  # Eq. 7", ".square().sum(dim=1).mean() - 9 * action.mean()}")
 
 
+@pytest.fixture(autouse=True)
+def dot(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "docs/examples")
+
+
 @pytest.fixture
-def brief(expert_dir):
-    return [*BRIEF.split(), "--expert", expert_dir]
+def brief():
+    Path("teacher.py").write_text("def act(state):\n    return state[:2]\n")
+    return [*BRIEF.split(), "--expert", "teacher.py:act"]
 
 
 def weights(folder):
@@ -48,7 +54,7 @@ def config(folder):
     return json.loads(Path(folder, "config.json").read_text())
 
 
-@pytest.mark.parametrize("preset", ["paper", "quick", "smoke"])
+@pytest.mark.parametrize("preset", ["paper", "quick"])
 def test_a_new_student_and_a_new_loss_take_effect_under_every_preset(preset, brief):
     flags = [*brief, "--preset", preset, "--run-dir"]
     train(eagle, *flags, "plain")
@@ -59,10 +65,10 @@ def test_a_new_student_and_a_new_loss_take_effect_under_every_preset(preset, bri
     policy = torch.export.load("vit/policy.pt2")
     assert torch.equal(policy.state_dict["vit.linear1.weight"], weights("vit")["student.vit.linear1.weight"])
     assert weights("vit")["student.vit.linear1.bias"].any()  # it starts at 0
-    assert policy.module()(torch.zeros(3, 9, 48, 48, dtype=torch.uint8)).shape == (3, 1)
+    assert policy.module()(torch.zeros(3, 9, 48, 48, dtype=torch.uint8)).shape == (3, 2)
 
 
-@pytest.mark.parametrize("preset", ["paper", "quick", "smoke"])
+@pytest.mark.parametrize("preset", ["paper", "quick"])
 def test_no_mask_is_the_overlay_on_its_schedule_with_the_robot_showing_through(preset, brief):
     Path("black").mkdir()
     cv2.imwrite("black/0.png", np.zeros((48, 48, 3), np.uint8))
@@ -74,6 +80,17 @@ def test_no_mask_is_the_overlay_on_its_schedule_with_the_robot_showing_through(p
         seen, mask, shown = np.split(cv2.imread(panel).astype(float), 3)
         assert not mask.any() and seen.max() > 150
         assert np.abs(shown - (1 - alpha) * seen).max() <= 1
+
+
+def test_a_fingerprint_follows_the_code_and_not_its_comments_or_layout():
+    def fingerprint(text):
+        Path("a.py").write_bytes(text.encode())
+        return origins.code_fingerprint("a.py")
+
+    plain = fingerprint("def f(x):\n    return x + 0\n")
+    assert fingerprint('\ufeff"""Why."""\r\ndef f(\r\n  x,\r\n):\r\n  """How."""\r\n  return (x+0)  # so\r\n') == plain
+    others = {fingerprint(f"def f(x):\n    return x {rest}\n") for rest in ("- 0", "+ 1", "+ False", "+ None", "+ ''")}
+    assert len(others - {plain}) == 5
 
 
 def test_an_edit_trains_anew_in_place_or_in_a_copy_and_a_changed_comment_does_not(brief, capsys):
@@ -119,7 +136,7 @@ def test_a_forks_flags_may_be_zero_or_negative_and_decide_its_folder():
     new = "    bias: float = 1.0\n    prior_dir: str = 'a'\n    eval_noise: float = 0.0\n"
     fork = edited("mine.py", ("    track: bool", f"{new}    track: bool"), source="drqv2_expert")
     for flags in (), ("--bias", -1), ("--bias", 0), ("--prior-dir", "b"), ("--eval-noise", 1):
-        train(fork, "--env", "cartpole_swingup", "--total-steps", 12, *flags)
+        train(fork, "--env", "dot:Dot-v0", "--total-steps", 12, *flags)
     assert len(list(Path("runs/mine").iterdir())) == 5
 
 

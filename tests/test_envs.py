@@ -1,6 +1,9 @@
 """The tasks and their visual modes, on the real simulator."""
 
+import ast
 import colorsys
+import functools
+import graphlib
 import os
 import subprocess
 import sys
@@ -10,12 +13,13 @@ import cv2
 import numpy as np
 import pytest
 import torch
-from conftest import flat, write_video
+from conftest import ROOT, flat, write_video
 from gymnasium.utils.env_checker import check_env
 
 import envs
 from envs import UserError, make_env
-from envs.data.sets import read_video
+from envs.data import generated
+from envs.data.videos import read_video
 from envs.dmcgb.looks import chroma_key
 
 
@@ -27,6 +31,23 @@ def rollout(env, steps=2, seed=3):
 
 def newest(obs):
     return obs["pixels"][-3:].transpose(1, 2, 0)
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    files = {".".join(file.relative_to(ROOT).with_suffix("").parts): file for file in ROOT.glob("envs/**/*.py")}
+    files = {name.removesuffix(".__init__"): file for name, file in files.items()}
+
+    def imported(file):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                names = (f"{node.module}.{alias.name}" for alias in node.names)
+                yield from (name if name in files else node.module for name in names)
+
+    graph = {name: set(imported(file)) for name, file in files.items()}
+    assert "envs.making" in graph["envs.vector"]
+    graphlib.TopologicalSorter(graph).prepare()  # its error lists the circle
 
 
 def test_train_mode_is_dm_controls_own():
@@ -49,7 +70,8 @@ def test_train_mode_is_dm_controls_own():
 
 
 @pytest.mark.parametrize("mode", ["color_easy", "color_hard", "video_easy", "video_hard", "distracting_0.2"])
-def test_a_mode_changes_pixels_only_and_is_seeded(mode):
+def test_a_mode_changes_pixels_only_and_is_seeded(mode, monkeypatch):
+    monkeypatch.setattr(generated, "clip", functools.partial(generated.clip, length=5))  # for speed
     with make_env("finger_spin", fast_render=True) as plain, make_env("finger_spin", mode, fast_render=True) as env:
         before, after, again = rollout(plain), rollout(env), rollout(env)
         assert envs.data_label(env) == "generated"

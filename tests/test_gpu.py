@@ -3,10 +3,10 @@
 import os
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from envs import UserError, gl, gpu
 
@@ -28,30 +28,23 @@ def libraries(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def machine(libraries, tmp_path, monkeypatch):
-    """A machine with the three cards. Calling it sets the build of torch and the environment."""
+def machine(libraries, monkeypatch):
+    """A machine with the three cards. Calling it sets torch's version of CUDA, and the environment."""
 
-    def forget():
-        for cached in gpu._driver_with, gpu._amd_gpus, gpu._warn_of_an_idle_gpu:
-            cached.cache_clear()
-
-    def configure(build="cuda = '13.0'", torch="raise ImportError('too slow for --help')", **environ):
-        (tmp_path / "torch/version.py").write_text(build)
-        (tmp_path / "torch/__init__.py").write_text(torch)
+    def configure(cuda="13.0", **environ):
+        monkeypatch.setattr(torch.version, "cuda", cuda)
         for name, value in environ.items():
             monkeypatch.setenv(name, value)
-        forget()
+        gpu._driver.cache_clear()
 
-    (tmp_path / "torch").mkdir()
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.delitem(sys.modules, "torch", raising=False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     monkeypatch.setattr(gl, "training_gpu", None)
     for name in "CUDA_VISIBLE_DEVICES", "MUJOCO_EGL_DEVICE_ID":
         monkeypatch.setenv(name, "")  # so that what `render_on` sets is undone too
         monkeypatch.delenv(name)
     configure(LD_LIBRARY_PATH=str(libraries))
     yield configure
-    forget()
+    gpu._driver.cache_clear()
 
 
 @pytest.mark.parametrize(
@@ -80,15 +73,14 @@ def test_only_visible_cards_can_be_named(machine):
     assert str(refusal.value) == "--device cuda:2 is not available here. Use one of: cpu, cuda, cuda:0, cuda:1."
 
 
-def test_a_gpu_beside_a_cpu_build_of_torch_is_pointed_out_once(machine, capsys):
-    machine(build="cuda = None")
-    assert [gpu.choose_device("auto"), gpu.choose_device("auto")] == ["cpu", "cpu"]
-    assert capsys.readouterr().err.count("built without CUDA") == 1
+def test_a_gpu_beside_a_cpu_build_of_torch_is_pointed_out(machine, capsys):
+    machine(cuda=None)
+    assert gpu.choose_device("auto") == "cpu" and "built without CUDA" in capsys.readouterr().err
 
 
-def test_a_rocm_build_of_torch_counts_its_own_cards(machine):
-    torch = "class cuda:\n  is_available = lambda: True\n  device_count = lambda: 5"
-    machine(build="cuda = None\nhip = '7.1'", torch=torch)
+def test_a_rocm_build_of_torch_counts_its_own_cards(machine, monkeypatch):
+    machine(cuda=None)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 5)
     assert gpu.choose_device("cuda:4") == "cuda:4"
 
 

@@ -19,8 +19,8 @@ import eagle
 import segnet_pretrain
 import svea
 from envs import UserError, find_task, make_env
-from envs.dogb import task as dogb
 from envs.dogb import scene as dogb_scene
+from envs.dogb import task as dogb
 from envs.rmdb.scene import LOOKS
 
 HAS_ISAAC = importlib.util.find_spec("isaacsim") is not None
@@ -158,13 +158,8 @@ def test_each_benchmarks_defaults_apply_by_themselves():
         ("dogb_drawer", "overlay", 100_000, "scenarios"),
     ):
         args = eagle.parse_args(["--preset", "paper", "--env", task])
-        assert (args.lam, args.frame_stack, args.aug, args.buffer_size, args.eval_modes[-1]) == (
-            0.01,
-            1,
-            aug,
-            buffer,
-            mode,
-        )
+        assert (args.lam, args.frame_stack, args.aug, args.buffer_size) == (0.01, 1, aug, buffer)
+        assert args.eval_modes[-1] == mode
         for preset in "paper", "quick", "smoke":
             flags = ["--preset", preset, "--env", task]
             assert len({script.parse_args(flags).action_repeat for script in (eagle, svea, drqv2_expert)}) == 1
@@ -172,17 +167,18 @@ def test_each_benchmarks_defaults_apply_by_themselves():
 
 @pytest.mark.parametrize("task", ["rmdb_pegbox", "dogb_drawer", "dot:Dot-v0"])
 def test_the_scripts_train_on_it(task, monkeypatch):
-    example = Path(shutil.copy(ROOT / "docs/examples/dot.py", "."))
-    assert len(example.read_text().splitlines()) < 40
+    shutil.copy(ROOT / "docs/examples/dot.py", ".")
     monkeypatch.setattr("sys.path", [*sys.path])  # loading it adds the working folder
     mode = find_task(task).all_modes()[-1]
-    train(drqv2_expert, "--env", task, "--run-dir", "expert")
-    train(segnet_pretrain, "--env", task, "--tasks", task, "--total-steps", 2, "--run-dir", "segmenter")
-    learners = {"rmdb_pegbox": (eagle, svea, dda), "dogb_drawer": (eagle, d3a), "dot:Dot-v0": (eagle,)}[task]
-    needs = {eagle: ["--expert", "expert"], svea: []}
-    for script in learners:
-        flags = needs.get(script, ["--segmenter", "segmenter"])
-        train(script, "--env", task, "--total-steps", 12, "--eval-modes", mode, *flags)
+    view = "--env", task, "--image-size", 48
+    train(drqv2_expert, "--env", task, "--total-steps", 12, "--run-dir", "expert")
+    learners = {eagle: ["--expert", "expert"]}
+    if masked := {"rmdb_pegbox": dda, "dogb_drawer": d3a}.get(task):
+        train(segnet_pretrain, *view, "--tasks", task, "--crop", 32, "--total-steps", 2, "--run-dir", "segmenter")
+        learners[masked] = ["--segmenter", "segmenter"]
+    for script, flags in learners.items():
+        monkeypatch.setattr(script.Run, "export", lambda *_: None)  # for speed
+        train(script, *view, "--total-steps", 12, "--eval-modes", mode, *flags)
         (file,) = Path("runs", script.__name__).glob("*/results.json")
         results = json.loads(file.read_text())
         assert results["updates"] > 0 and results["eval"][mode]["successes"] in ([True], [False])

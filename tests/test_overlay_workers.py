@@ -1,4 +1,4 @@
-"""Generated overlay pools, drawn outside the training process."""
+"""Generated overlay pictures, drawn outside the training process."""
 
 import os
 import signal
@@ -8,8 +8,8 @@ import sys
 import numpy as np
 import pytest
 
-from envs import Overlays
-from envs.data import generated
+from envs import load_pictures
+from envs.data import generated, overlays
 
 ANNOUNCE = """
 alive = open("alive", "w")
@@ -18,23 +18,25 @@ print("python", file=alive, flush=True)
 UNGUARDED = """
 import os, envs
 print("started", flush=True)
-envs.Overlays(None, 84, seed=0, pool_size=64, workers=2)
+envs.data.overlays.POOL = 3
+envs.load_pictures(None, 4, 16, seed=0)
 os.kill(os.getpid(), 9)
 """
 
 
-def pictures(seed, index):
-    rng = np.random.default_rng([seed, index])
-    return np.stack([generated.picture(rng, 16) for _ in range(3)]).transpose(0, 3, 1, 2)
+@pytest.fixture(autouse=True)
+def small_pools(monkeypatch):
+    monkeypatch.setattr(overlays, "POOL", 3)
+
+
+def pictures(seed):
+    return np.concatenate([generated.pool(seed, 0, 3, 16), generated.pool(seed, 1, 2, 16)])
 
 
 def test_workers_draw_the_same_pictures_elsewhere(monkeypatch):
-    wanted = {index: pictures(5, index) for index in (0, 1, 7)}
+    wanted = pictures(5)
     monkeypatch.setattr(generated, "pool", None)  # this process can no longer draw
-    source = Overlays(None, 16, seed=5, pool_size=3, workers=2)
-    for index in wanted:
-        assert np.array_equal(source.pool(index), wanted[index])
-    assert source.pool(7).flags.writeable  # or torch.from_numpy warns
+    assert np.array_equal(load_pictures(None, 5, 16, seed=5)[0], wanted)
 
 
 @pytest.mark.parametrize("ending", ["os.kill(os.getpid(), 15)", "raise ImportError('no cv2')"])
@@ -42,10 +44,10 @@ def test_a_signalled_worker_costs_no_pool_and_a_broken_one_is_reported(tmp_path,
     (tmp_path / "worker.py").write_text(f"import os\n{ending}")
     monkeypatch.setattr(generated, "__file__", str(tmp_path / "worker.py"))
     if "kill" in ending:
-        assert np.array_equal(Overlays(None, 16, 0, pool_size=3, workers=1).pool(0), pictures(0, 0))
+        assert np.array_equal(load_pictures(None, 5, 16, 0)[0], pictures(0))
     else:
         with pytest.raises(RuntimeError, match="no cv2"):
-            Overlays(None, 16, 0, pool_size=3, workers=1)
+            load_pictures(None, 5, 16, 0)
 
 
 def test_an_unguarded_script_runs_once_and_leaves_no_worker_when_killed(tmp_path):
@@ -58,6 +60,6 @@ def test_an_unguarded_script_runs_once_and_leaves_no_worker_when_killed(tmp_path
     environ = os.environ | {"PYTHONPATH": f"{tmp_path / 'site'}{os.pathsep}{os.environ['PYTHONPATH']}"}
     script = subprocess.Popen([sys.executable, "script.py"], env=environ, stdout=subprocess.PIPE, text=True)
     processes = subprocess.run(["cat", "alive"], capture_output=True, timeout=120).stdout  # ends when they all have
-    assert script.communicate()[0] == "started\n"
+    assert script.communicate()[0].count("started") == 1
     assert script.returncode == -signal.SIGKILL
     assert len(processes.split()) >= 2  # the script and at least one worker

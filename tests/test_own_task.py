@@ -14,8 +14,7 @@ from conftest import flat, write_video
 
 import envs
 from envs import UserError, make_env
-from envs.own import checks
-from envs.own import external
+from envs.own import checks, external
 
 PICTURE = np.full((42, 42, 3), (200, 100, 50), np.uint8)
 PICTURE[:21, :21] = 10, 20, 30

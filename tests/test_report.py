@@ -1,29 +1,27 @@
+"""`fovea report`, on runs that are written by hand."""
+
 import csv
 import html
 import itertools
 import json
 import re
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import markdown
 import numpy as np
 import pytest
-import tyro
 from conftest import ROOT
 from scipy.stats import trim_mean
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-sys.path.append(str(ROOT / "benchmark"))
-import curves
-import folders
-import methods
-import report
-import results_table
+from envs import UserError, origins
+from fovea.report import command as report
+from fovea.report import curves, published
+from fovea.report.tables import aggregate
+from fovea.scripts import SCRIPTS, read_head
 
 TOY = """
 from dataclasses import dataclass
@@ -46,21 +44,23 @@ def write(returns, env="a", seed=0, modes=("video_hard",), data="official", succ
     """A run of TOY, with the same returns in each of the modes."""
     Path("runs").mkdir(exist_ok=True)
     (folder := Path("runs", f"r{len(list(Path('runs').iterdir())):02}")).mkdir()
-    config = {"format": 1, "algo": "toy", "env": env, "seed": seed, "preset": "quick", "overlay": "generated"}
+    Path("toy.py").write_text(TOY)
+    config = {"format": 2, "algo": "toy", "env": env, "seed": seed, "preset": "quick", "overlay": "generated"}
+    if changes.get("format") != 1:
+        config |= {"code": [origins.code_fingerprint("toy.py")], "id": folder.name}
     config |= {"total_steps": 100, "lr": 0.1, "action_repeat": 2, "aug": "overlay", "eval_modes": modes}
     (folder / "config.json").write_text(json.dumps(config | BY_TASK.get(env, {}) | changes))
     score = {"returns": returns, "successes": successes, "data": data}
-    (folder / "results.json").write_text(json.dumps({"format": 1, "eval": dict.fromkeys(modes, score)}))
+    (folder / "results.json").write_text(json.dumps({"format": 2, "eval": dict.fromkeys(modes, score)}))
     return folder
 
 
 @pytest.fixture
 def show(capsys):
     """Runs the report. Returns its text, and its cells by table, column and row."""
-    Path("toy.py").write_text(TOY)
 
     def run(*flags, script=True):
-        report.main(tyro.cli(report.Args, args=["runs", *flags, *["--scripts", "toy.py"] * script]))
+        report.cli(["runs", *flags, *["--scripts", "toy.py"] * script])
         text, tables = capsys.readouterr().out, {}
         page = markdown.markdown(text, extensions=["tables"])
         for title, body in re.findall(r"<h3>(.*?)</h3>(.*?)</table>", page, re.S):
@@ -97,20 +97,20 @@ def test_a_cell_is_the_mean_and_sample_deviation_of_the_seeds_means(show):
 @pytest.mark.parametrize("shape", [(2, 1), (2, 2), (3, 3), (7, 5)])
 def test_iqm_is_the_trimmed_mean(shape):
     scores = np.random.default_rng(0).exponential(100, shape)
-    assert results_table.aggregate(scores.tolist()).iqm == pytest.approx(trim_mean(scores.ravel(), 0.25))
+    assert aggregate(scores.tolist()).iqm == pytest.approx(trim_mean(scores.ravel(), 0.25))
 
 
 def test_more_seeds_give_a_task_no_more_weight():
-    assert results_table.aggregate([[0, 0], [100] * 6]).iqm == pytest.approx(50)
+    assert aggregate([[0, 0], [100] * 6]).iqm == pytest.approx(50)
 
 
 def test_the_interval_is_that_of_resampling_seeds_within_tasks():
     tasks = [[10, 40, 25], [500, 700, 580]]
     every = [trim_mean(a + b, 0.25) for a, b in itertools.product(*(itertools.product(t, repeat=3) for t in tasks))]
-    low, high = np.round(results_table.aggregate(tasks).interval, 6)
+    low, high = np.round(aggregate(tasks).interval, 6)
     assert np.percentile(every, 2) <= low <= np.percentile(every, 3)
     assert np.percentile(every, 97) <= high <= np.percentile(every, 98)
-    assert results_table.aggregate([[0, 0], [8, 8]]).interval == pytest.approx((4, 4))  # tasks are not resampled
+    assert aggregate([[0, 0], [8, 8]]).interval == pytest.approx((4, 4))  # tasks are not resampled
 
 
 @pytest.mark.parametrize("script", [True, False])
@@ -135,20 +135,14 @@ def test_runs_that_differ_are_never_pooled(show, change, script):
 
 def test_what_decides_no_result_splits_nothing(show):
     write([100], expert_sha1="aa")
-    free = {"device": "cuda", "compile": True, "presets": "1f", "run_dir": "x", "eval_every": 5, "expert": "e.pt2"}
+    free = {"device": "cuda", "compile": True, "bf16": False, "run_dir": "x", "eval_every": 5, "expert": "e.pt2"}
     write([300], seed=1, expert_sha1="bb", young=True, added_input=None, **free)
     assert only(show()[1]) == {"toy quick": {"a": "200 ± 141 (n=2, 1 ep)"}}
 
 
-def test_the_report_frees_the_keys_that_the_scripts_free():
-    import svea
-
-    assert folders.FREE is svea.SCRIPT.free and not folders.FREE.fullmatch("prior_dir")
-
-
-@pytest.mark.parametrize("name", ["eagle", "drqv2_expert", "svea", "dda", "d3a"])
+@pytest.mark.parametrize("name", SCRIPTS)
 def test_each_scripts_presets_can_be_read(name):
-    script = methods.Script(ROOT / f"{name}.py")
+    script = read_head(SCRIPTS[name])
     assert script.preset("smoke", "walker_walk")["total_steps"] < script.preset("paper", "walker_walk")["total_steps"]
 
 
@@ -199,7 +193,7 @@ def test_unfinished_and_unreadable_runs_and_missing_seeds_are_named(show):
     (write([1], seed=2) / "results.json").write_text('{"format": 1, "ev')
     (write([1], seed=3) / "config.json").unlink()
     write([float("nan")], seed=4)
-    write([1], seed=5, format=2)
+    write([1], seed=5, format=3)
     write(["many"], seed=6)
     write([1], seed=[7])
     (write([1], seed=8) / "results.json").write_text('{"format": 1, "steps": 99, "eval": {}}')
@@ -238,7 +232,7 @@ def test_published_figures_keep_to_their_own_columns(show):
 
 
 def test_published_csv_agrees_with_the_averages_that_the_papers_print():
-    rows = results_table.read_published()
+    rows = published.read()
     assert len({tuple(row.values())[:5] for row in rows}) == len(rows)
     for key, printed in {
         ("EAGLE", "Table 1", "EAGLE", "video_hard"): 741,
@@ -297,7 +291,7 @@ def test_columns_can_be_renamed_but_not_merged(show):
 )
 def test_mistakes_are_refused(show, flags, message):
     write([100])
-    with pytest.raises(folders.Refusal, match=message):
+    with pytest.raises(UserError, match=message):
         show(*flags.split())
 
 
@@ -345,9 +339,15 @@ def test_manipulation_curves_show_success(show):
 
 
 def test_the_released_results_make_a_table_from_any_folder():
-    command = [sys.executable, ROOT / "benchmark" / "report.py", ROOT / "benchmark" / "results"]
-    text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    text = report.report(report.Args((ROOT / "results",)))
     assert "EAGLE, published" in text and "(n=" in text and "Unreadable" not in text
+
+
+def test_a_run_of_format_1_departs_from_its_preset_only_where_it_was_trained_otherwise():
+    text = report.report(report.Args((ROOT / "results/dmcgb",), tasks=("walker_stand",), compact=True))
+    methods = set(re.findall(r"^\| walker_stand +\| (\w+ quick.*?) +\|", text, re.M))
+    assert len(methods) > 12
+    assert {flag for name in methods for flag in re.findall(r"(\w+)=", name)} == {"num_envs", "aug", "method"}
 
 
 def test_the_compact_table_has_a_column_for_each_mode_and_set_of_data(show):
@@ -374,7 +374,7 @@ BLOCK = "<!-- report.py runs --compact -->\nstale\n<!-- end of report -->\n"
 def test_refreshing_a_page_replaces_its_tables_and_nothing_else():
     write([123])
     (page := Path("page.md")).write_text(f"before\n{BLOCK}between\n{BLOCK}after\n")
-    report.main(tyro.cli(report.Args, args=["--refresh", "page.md"]))
+    report.cli(["--refresh", "page.md"])
     text = page.read_text()
     assert text.count("123 (n=1") == 2 and "stale" not in text
     assert re.sub(r"<!-- report.*?end of report -->\n", "", text, flags=re.S) == "before\nbetween\nafter\n"
@@ -384,7 +384,7 @@ def test_refreshing_a_page_replaces_its_tables_and_nothing_else():
 def test_a_mistake_in_one_page_changes_no_page(text):
     write([123])
     Path("good.md").write_text(BLOCK), Path("bad.md").write_text(text)
-    with pytest.raises(folders.Refusal):
+    with pytest.raises(UserError):
         report.main(report.Args((), refresh=(Path("good.md"), Path("bad.md"))))
     assert (Path("good.md").read_text(), Path("bad.md").read_text()) == (BLOCK, text)
 
@@ -394,4 +394,4 @@ def test_the_published_tables_are_those_of_the_results_files(page, tmp_path, mon
     shutil.copy(ROOT / page, copy := tmp_path / "page.md")
     monkeypatch.chdir(ROOT)
     report.main(report.Args((), refresh=(copy,)))
-    assert copy.read_text() == (ROOT / page).read_text(), f"run: python benchmark/report.py --refresh {page}"
+    assert copy.read_text() == (ROOT / page).read_text(), f"run: fovea report --refresh {page}"

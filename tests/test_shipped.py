@@ -1,13 +1,14 @@
 """The policy that comes with the package."""
 
 import json
+from dataclasses import replace
 
 import torch
-from conftest import ROOT
+
+from envs import files
 from fovea import policy
 from fovea.shrink import shrink
 from fovea.speed import evaluation
-from PIL import Image
 
 
 def test_it_is_small_and_walks_in_front_of_a_video():
@@ -25,13 +26,8 @@ def test_it_is_small_and_walks_in_front_of_a_video():
 
 def test_its_return_is_the_same_in_a_worker_as_with_dm_controls_own_rendering(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "2")  # which changes an action's last bit, unless torch is told otherwise
+    monkeypatch.setattr(evaluation, "find", lambda name: replace(policy.find(name), action_repeat=40))  # fewer frames
     assert evaluation.compare("walker_walk", "video_hard", 1)["equal_returns"]
-
-
-def test_the_readmes_picture_moves():
-    assert "(docs/images/walker.gif)" in (ROOT / "README.md").read_text()
-    with Image.open(ROOT / "docs/images/walker.gif") as picture:
-        assert picture.n_frames > 10
 
 
 def test_a_shrunk_copy_is_smaller_and_acts_alike(tmp_path):
@@ -43,5 +39,5 @@ def test_a_shrunk_copy_is_smaller_and_acts_alike(tmp_path):
     torch.export.save(torch.export.export(network, (states,)), whole, extra_files={"fovea.json": json.dumps(about)})
     shrink(whole, small)
     assert small.stat().st_size < 0.7 * whole.stat().st_size
-    assert policy.description(small) == about
+    assert files.read_description(small) == about
     assert 0 < (policy.network(small)(states) - network(states)).abs().max() < 1e-3

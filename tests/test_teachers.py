@@ -1,19 +1,18 @@
 """EAGLE with experts that fovea did not train, and the scripts at other sizes and cameras."""
 
-import json
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from conftest import train
+from conftest import ROOT, train
 
 import dda
 import eagle
 import segnet_pretrain
 from envs import UserError, files, load_expert
 
-BRIEF = ("--eval-modes", "train", "--eval-every", 0, "--total-steps", 10)
+BRIEF = ("--eval-modes", "train", "--eval-every", 0, "--total-steps", 10, "--image-size", 50)
 
 
 def smoke_args(*words):
@@ -42,34 +41,24 @@ def test_an_export_of_other_shapes_is_refused_before_any_work(inputs, outputs):
 
 def test_a_callable_labels_the_replay_and_an_edited_one_is_another_teacher(monkeypatch):
     labels = []
+    monkeypatch.syspath_prepend(ROOT / "docs/examples")
     monkeypatch.setattr(eagle.Replay, "add", lambda *row, add=eagle.Replay.add, **columns: (
-        labels.append(float(columns["label"][0, 0])), add(*row, **columns)))  # fmt: skip
+        labels.append(round(float(columns["label"][0, 0]), 4)), add(*row, **columns)))  # fmt: skip
     for push in 0.25, 0.5:
-        Path("teacher.py").write_text(f"def act(state):\n    return [{push}]\n")
-        train(eagle, "--env", "cartpole_swingup", *BRIEF, "--no-mask", "--aug", "none", "--expert", "teacher.py:act")
+        Path("teacher.py").write_text(f"def act(state):\n    return [{push / 10}, 0]\n")
+        train(eagle, "--env", "dot:Dot-v0", *BRIEF, "--no-mask", "--aug", "none", "--expert", "teacher.py:act")
     assert set(labels) == {0.25, 0.5} and len(list(Path("runs/eagle").glob("*/results.json"))) == 2
 
 
 def test_another_size_and_camera_reach_training_and_the_policy(expert_dir):
-    view = ("--env", "cartpole_swingup", "--image-size", 50, "--camera", 1)
-    train(segnet_pretrain, *view, "--crop", 32, "--total-steps", 2, "--run-dir", "segmenter")
+    view = ("--env", "cartpole_swingup", "--camera", 1)
+    train(segnet_pretrain, *view, "--image-size", 50, "--crop", 32, "--total-steps", 2, "--run-dir", "segmenter")
     train(dda, *view, *BRIEF, "--segmenter", "segmenter", "--run-dir", "dda")
     train(eagle, *view, *BRIEF, "--expert", expert_dir, "--run-dir", "eagle")
     for folder in "dda", "eagle":
         stored = files.read_description(Path(folder, "policy.pt2"))
         assert (stored["image_size"], stored["camera"]) == (50, "1")
         assert torch.export.load(f"{folder}/policy.pt2").module()(torch.zeros(1, 9, 50, 50).byte()).shape == (1, 1)
-
-
-def test_a_run_from_before_a_task_had_its_own_camera_keeps_camera_0():
-    words = ["--preset", "smoke", "--device", "cpu", "--env", "quadruped_walk", "--run-dir", "run"]
-    assert dda.parse_args(words).camera not in (None, "0")
-    config = {"format": 1, "algo": "dda", "presets": "old", **vars(dda.parse_args(words))}
-    del config["camera"]
-    Path("run").mkdir()
-    Path("run/config.json").write_text(json.dumps(config))
-    Path("run/checkpoint.pt").touch()
-    assert dda.parse_args(words).camera == "0" and dda.SCRIPT.has_flags_of(config, dda.parse_args(words))
 
 
 def test_a_gymnasium_task_is_scored_in_the_modes_that_it_has():

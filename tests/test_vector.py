@@ -16,23 +16,22 @@ import envs
 from envs import UserError
 
 
-def played(num_envs, mode, episodes=3):
+def played(env, mode, episodes=3):
     """The score of a policy that every pixel sways."""
-    with (
-        envs.make_vec_env("cartpole_swingup", num_envs, seed=3, action_repeat=250) as env,
-        env.evaluation(mode, episodes) as test,
-    ):
+    with env.evaluation(mode, episodes) as test:
         obs, _ = test.reset()
         while not test.done:
             obs, *_ = test.step(np.sin(obs["pixels"].sum((1, 2, 3)))[:, None])
         return test.score()
 
 
-@pytest.mark.parametrize("mode", ["color_hard", "video_hard"])
-def test_returns_do_not_depend_on_the_number_of_workers(mode):
-    alone = played(1, mode)
-    assert played(2, mode) == alone and len(set(alone["returns"])) == 3
-    assert played(1, mode, episodes=2)["returns"] == alone["returns"][:2]
+def test_returns_do_not_depend_on_the_number_of_workers():
+    view = {"task": "cartpole_swingup", "seed": 3, "action_repeat": 250, "fast_render": True}
+    with envs.make_vec_env(num_envs=1, **view) as one, envs.make_vec_env(num_envs=2, **view) as two:
+        for mode in "color_hard", "video_hard":
+            alone = played(one, mode)
+            assert played(two, mode) == alone and len(set(alone["returns"])) == 3
+        assert played(one, mode, episodes=2)["returns"] == alone["returns"][:2]
 
 
 def test_the_step_after_an_episodes_last_begins_the_next_and_a_snapshot_brings_it_back():

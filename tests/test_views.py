@@ -8,6 +8,7 @@ from gymnasium.envs.mujoco.inverted_pendulum_v5 import InvertedPendulumEnv
 
 import envs
 from envs import UserError, make_env
+from envs.data import generated
 
 GYMNASIUM = """Ant HalfCheetah Hopper Humanoid HumanoidStandup InvertedDoublePendulum InvertedPendulum Pusher Reacher
 Swimmer Walker2d""".split()  # noqa: SIM905
@@ -69,7 +70,7 @@ def test_the_default_camera_shows_the_robot(task, pixels):
 
 
 def test_distractions_move_the_chosen_camera_from_where_it_stands(monkeypatch):
-    monkeypatch.setattr(envs.generated, "clip", lambda seed, size: [np.zeros((size, size, 3), np.uint8)])  # for speed
+    monkeypatch.setattr(generated, "clip", lambda seed, size: [np.zeros((size, size, 3), np.uint8)])  # for speed
     with view("quadruped_walk", "distracting_0.1") as env:
         env.reset()
         assert not np.array_equal(env.render(), env.unwrapped.render())

@@ -9,16 +9,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 from conftest import ROOT
-from fovea import archive, evaluate, shrink
+
+from envs import UserError, files, films, panels
+from envs.__main__ import preview
+from fovea import archive, evaluate, outputs, shrink
 from fovea.check import command as check
 from fovea.report import command as report
 from fovea.show import command as show
 
-from envs import UserError, files, films, outputs, panels
-from envs.__main__ import preview
-
 PAGE = "My own words.\n\n<!-- report.py run --compact -->\n<!-- end of report -->\n\nAnd more of them.\n"
-SHIPPED = ROOT / "benchmark/fovea/policies/walker_walk.pt2"
+SHIPPED = ROOT / "fovea/policies/walker_walk.pt2"
 NOISE = np.random.default_rng(0).integers(256, size=(6, 16, 16, 3), dtype=np.uint8)
 
 
@@ -26,7 +26,7 @@ NOISE = np.random.default_rng(0).integers(256, size=(6, 16, 16, 3), dtype=np.uin
 def run():
     """A finished run's folder, with no policy in it."""
     (folder := Path("run")).mkdir()
-    config = {"algo": "toy", "env": "walker_walk", "seed": 0, "preset": "quick", "eval_modes": ["train"]}
+    config = {"algo": "toy", "env": "walker_walk", "seed": 0, "preset": "quick", "eval_modes": ["train"], "code": []}
     files.write_json(folder / "config.json", {"format": files.FORMAT, **config})
     score = {"returns": [1.0], "successes": [], "data": "simulator"}
     files.write_json(folder / "results.json", {"format": files.FORMAT, "eval": {"train": score, "video_easy": score}})
@@ -69,7 +69,7 @@ KILLED = """
 import os, pathlib
 from envs import files
 
-with files.replacing(pathlib.Path("run/checkpoint.pt")) as one, files.replacing(pathlib.Path("run/replay/0.pt")):
+with files.replacing(pathlib.Path("run/checkpoint.pt")) as one, files.replacing(pathlib.Path("run/replay_0.pt")):
     one.write(b"half")
     one.flush()
     os._exit(0)
@@ -77,7 +77,7 @@ with files.replacing(pathlib.Path("run/checkpoint.pt")) as one, files.replacing(
 
 
 def test_a_killed_writers_drafts_go_with_the_next_lock_and_a_live_ones_stays():
-    Path("run/replay").mkdir(parents=True)
+    Path("run").mkdir()
     Path("run/checkpoint.pt").write_bytes(b"whole")
     subprocess.run([sys.executable, "-c", KILLED], check=True, timeout=100)
     with files.replacing(Path("run/show.gif")):
