@@ -8,15 +8,15 @@ from pathlib import Path
 
 import cv2
 import pytest
-from conftest import ROOT, flat, write_video
-from fovea import archive, logs
-from fovea.report import published
-from fovea.sweep import command as sweep
+from conftest import flat, write_video
 from test_report import log, only, show, write  # noqa: F401
 from test_sweep import TOY, events, line
 
-from envs import UserError, origins
+from envs import UserError, files, origins
 from envs.data import sets
+from fovea import archive, logs
+from fovea.report import published
+from fovea.sweep import command as sweep
 
 # ruff: noqa: F811
 
@@ -35,9 +35,9 @@ def cells(tables):
 
 
 def test_a_forks_run_from_before_a_flag_is_not_that_flags_arm(show):
+    write([100], code=["0123456789ab"])
+    write([300], young=False)
     present = origins.code_fingerprint("toy.py")
-    write([100], origin={"code": ["0123456789ab"]})
-    write([300], origin={"code": [present]}, young=False)
     text, tables = show()
     assert list(only(tables)) == ["toy quick, code=01234567", f"toy quick, code={present[:8]}, young=False"]
     assert "Trained before their script had young: runs/r00" in text
@@ -45,20 +45,38 @@ def test_a_forks_run_from_before_a_flag_is_not_that_flags_arm(show):
 
 
 def test_our_own_scripts_seeds_are_pooled_across_upgrades_and_named(show):
-    write([100], algo="svea")
-    write([300], algo="svea", seed=1, origin={"code": ["aa", "bb"]})
+    write([100], algo="svea", code=["unknown"])
+    write([300], algo="svea", seed=1, code=["aa", "bb"])
     text, tables = show()
     assert [column["a"] for column in only(tables).values()] == ["200 ± 141 (n=2, 1 ep)"]
     assert "The code of svea differs: aa+bb in runs/r01; unknown in runs/r00." in text
     assert "changed during the training of runs/r01" in text
 
 
-@pytest.mark.parametrize("origin", [{"code": ["bb"]}, {"teacher": "bb"}, {"overlay": "bb"}])
-def test_one_seed_with_other_code_teacher_or_overlays_is_another_column(show, origin):
-    first = {"code": ["aa"], "teacher": "aa", "overlay": "aa"}
-    write([100], algo="svea", origin=first)
-    write([300], algo="svea", origin=first | origin)
+@pytest.mark.parametrize("other", [{"code": ["bb"]}, {"expert_sha1": "bb"}, {"overlay_sha1": "bb"}])
+def test_one_seed_with_other_code_teacher_or_overlays_is_another_column(show, other):
+    first = {"code": ["aa"], "expert_sha1": "aa", "overlay": "folder mine", "overlay_sha1": "aa"}
+    write([100], algo="svea", **first)
+    write([300], algo="svea", **first | other)
     assert [column["a"] for column in only(show()[1]).values()] == ["100 (n=1, 1 ep)", "300 (n=1, 1 ep)"]
+
+
+@pytest.mark.parametrize("other", [{"code": ["bb"]}, {"teacher": "bb"}, {"overlay": "bb"}])
+def test_so_it_is_in_format_1(show, other):
+    first = {"code": ["aa"], "teacher": "aa", "overlay": "aa"}
+    write([100], algo="svea", format=1, origin=first)
+    write([300], algo="svea", format=1, origin=first | other)
+    assert len(only(show()[1])) == 2
+
+
+def test_the_two_versions_of_generated_pictures_are_not_pooled(show):
+    write([100], format=1)
+    write([200], format=1, seed=1, origin={"generator": 1})
+    write([400], format=1, seed=2, origin={"generator": 2})
+    assert {name: column["a"] for name, column in only(show()[1]).items()} == {
+        "toy quick, num_envs=1, overlay=generated": "150 ± 71 (n=2, 1 ep)",
+        "toy quick, num_envs=1, overlay=generated, version 2": "400 (n=1, 1 ep)",
+    }
 
 
 @pytest.mark.parametrize("flag", ["eval_noise", "mask_dir"])
@@ -148,7 +166,7 @@ def test_the_reports_paths_may_start_with_a_tilde(show, monkeypatch, tmp_path):
 
 
 def test_published_figures_survive_a_spreadsheet():
-    rows = published.read(ROOT / "benchmark/published.csv")
+    rows = published.read()
     with Path("saved.csv").open("w", encoding="utf-8-sig", newline="") as file:
         writer = csv.writer(file, delimiter=";")
         writer.writerows([["My figures"], [*map(str.title, rows[0]), ""]])
@@ -194,25 +212,25 @@ def swept(text=""):
     return [row[1] for row in events("start")[before:]]
 
 
-@pytest.mark.parametrize("records_its_code", [True, False])
-def test_a_sweep_trains_an_edited_fork_anew_and_keeps_the_old_run(fork, records_its_code):
-    origin = '"origin": {"code": [pathlib.Path("code").read_text()]}, ' * records_its_code
-    text = TOY.replace("**vars(args)", f"{origin}**vars(args)")
-
+def test_a_sweep_trains_an_edited_fork_anew_and_keeps_the_old_run(fork):
     def swept_as(source):
         fork.write_text(source)
-        Path("code").write_text(origins.code_fingerprint(fork))
         return swept()
 
-    assert swept_as(text) == ["a_quick_seed0"]
-    assert swept_as(text + "# a comment\n") == []
-    assert swept_as(text.replace("[1.0]", "[2.0]")) == ["a_quick_seed0_2"]
-    assert swept_as(text.replace("[1.0]", "[2.0]")) == swept_as(text) == []
+    assert swept_as(TOY) == ["a_quick_seed0"]
+    assert swept_as(TOY + "# a comment\n") == []
+    assert swept_as(TOY.replace("[1.0]", "[2.0]")) == ["a_quick_seed0_2"]
+    assert swept_as(TOY.replace("[1.0]", "[2.0]")) == swept_as(TOY) == []
 
 
 def test_a_run_of_the_first_release_is_kept_with_a_warning_until_its_fork_gains_a_flag(fork, capsys):
     swept()
-    Path("runs/sweep/toy/a_quick_seed0/sweep.json").unlink()
+    folder = Path("runs/sweep/toy/a_quick_seed0")
+    config = files.read_json(folder / "config.json") | {"format": 1}
+    files.write_json(folder / "sweep.json", {"format": 1, "code": config.pop("code")[0]})
+    files.write_json(folder / "config.json", config)
+    assert swept() == [] and not capsys.readouterr().err
+    (folder / "sweep.json").unlink()
     assert swept() == [] and "does not record which version" in capsys.readouterr().err
     fork.write_text(TOY.replace('"act": ""', '"act": "", "cutout": 1'))
     assert swept("-- --cutout 1,0") == ["a_quick_seed0_2", "a_quick_seed0_cutout=0"]
@@ -232,6 +250,19 @@ def test_a_sweep_scores_again_when_real_data_has_arrived_and_not_when_it_goes(fo
     assert swept_on_the_present_data() == ["a_quick_seed0"] and not swept_on_the_present_data()
     shutil.rmtree("data/dmcgb")
     assert not swept_on_the_present_data()
+
+
+def test_a_sweep_scores_again_on_other_clips_and_not_on_the_same_ones_elsewhere(fork):
+    flag = 'parser.add_argument("--video-dir", type=lambda text: None if text == "None" else text)'
+    source = TOY.replace("args = parser", f"{flag}; args = parser")
+    fork.write_text(source.replace('"data": "simulator"', '**json.loads(pathlib.Path("source").read_text())'))
+    write_video(Path("cats/clip.avi"), [flat((9, 9, 9))])
+    write_video(Path("dogs/clip.avi"), [flat((99, 9, 9))])
+    shutil.copytree("cats", "moved")
+    for name, started in ("cats", True), ("moved", False), ("dogs", True), (None, True):
+        label, fingerprint = sets.current_source("video_hard", name)
+        Path("source").write_text(json.dumps({"data": label, "data_sha1": fingerprint}))
+        assert bool(swept("-- --eval-modes video_hard" + f" --video-dir {name}" * bool(name))) == started
 
 
 def test_a_sweep_trains_anew_when_the_overlays_have_arrived(fork):
@@ -266,7 +297,7 @@ def test_demonstrations_are_pooled_by_their_content_and_never_by_their_path(show
 
 def test_overlay_pictures_and_maskers_that_have_moved_are_the_same_ones(show):
     for seed, place in enumerate(["here", "there"]):
-        write([100], seed=seed, overlay=f"folder {place}", origin={"overlay": "aa"}, masker=place, masker_sha1="bb")
+        write([100], seed=seed, overlay=f"folder {place}", overlay_sha1="aa", masker=place, masker_sha1="bb")
     assert [column["a"] for column in only(show()[1]).values()] == ["100 ± 0 (n=2, 1 ep)"]
 
 
@@ -284,9 +315,6 @@ def test_pads_published_score_stands_beside_its_adapted_one(show):
 # What TOY needs to record its inputs as the real scripts do.
 INPUTS = """
 from types import SimpleNamespace
-from envs import origins
-from envs.own import experts
-from envs.data.overlays import Overlays
 
 def open_data(args):
     return SimpleNamespace(fingerprint=pathlib.Path(args.data).read_text())
@@ -294,12 +322,13 @@ def open_data(args):
 def inputs(args):
     if args.data:
         return {"data_sha1": open_data(args).fingerprint}
+    from envs import load_pictures, origins
+    from envs.own import experts
     if args.expert:
         return {"expert_sha1": experts.fingerprint(args.expert, 4)}
     if args.segmenter:
         return {"segmenter_sha1": origins.file_hash(pathlib.Path(args.segmenter))}
-    overlays = Overlays(args.overlay_dir, 8, 0, 1)
-    return {"overlay": overlays.label, "origin": {"overlay": overlays.fingerprint}}
+    return load_pictures(args.overlay_dir, 1, 8, 0)[1]
 """
 
 

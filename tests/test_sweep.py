@@ -1,6 +1,9 @@
+"""`fovea sweep`, mostly on a script that trains nothing."""
+
 import json
 import os
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -10,16 +13,18 @@ from pathlib import Path
 import pytest
 from conftest import ROOT
 
-sys.path.append(str(ROOT / "benchmark"))
-import folders
-import launch
-import sweep
+from envs import UserError, files
+from fovea.report import command as report
+from fovea.report import published
+from fovea.scripts import read_head
+from fovea.sweep import command as sweep
+from fovea.sweep import launch
 
-SWEEP = [sys.executable, str(ROOT / "benchmark" / "sweep.py")]
+SWEEP = [sys.executable, "-m", "fovea", "sweep"]
 
 # A script with the real ones' contract and none of their imports. `--act` says how it misbehaves.
 TOY = """
-import argparse, json, os, pathlib, signal, sys, time
+import argparse, json, os, pathlib, runpy, signal, sys, time
 
 def parse_args(argv=None):
     parser = argparse.ArgumentParser(allow_abbrev=False)
@@ -35,7 +40,9 @@ def parse_args(argv=None):
 
 if __name__ == "__main__":
     args = parse_args()
-    folder, config = pathlib.Path(args.run_dir), {"format": 1, "algo": pathlib.Path(__file__).stem, **vars(args)}
+    code = runpy.run_path(os.environ["PYTHONPATH"] + "/envs/origins.py")["code_fingerprint"](__file__)
+    folder = pathlib.Path(args.run_dir)
+    config = {"format": 2, "algo": pathlib.Path(__file__).stem, "code": [code], **vars(args)}
     (folder / "config.json").write_text(json.dumps(config))
     def event(kind):
         with open("events", "a") as file:
@@ -54,7 +61,7 @@ if __name__ == "__main__":
         sys.exit("it broke")
     score = {"returns": [1.0] * args.eval_episodes, "successes": [], "data": "simulator"}
     modes = args.eval_modes[: 1 if args.act == "half" else None]
-    (folder / "results.json").write_text(json.dumps({"format": 1, "eval": dict.fromkeys(modes, score)}))
+    (folder / "results.json").write_text(json.dumps({"format": 2, "eval": dict.fromkeys(modes, score)}))
     event("end")
 """
 
@@ -84,14 +91,20 @@ def until(condition, process):
 def test_a_fork_of_a_real_script_is_swept_and_becomes_a_table_and_a_plot():
     Path("mine.py").write_text((ROOT / "drqv2_expert.py").read_text())
     argv = ["--scripts", "mine.py", "--envs", "Cartpole-Swingup", "--preset", "smoke", "--gpus", "0", "--", "--lr=1e-2"]
-    done = subprocess.run([*SWEEP, *argv], capture_output=True, text=True)
-    assert done.returncode == 0 and "1 of 1 runs are finished" in done.stdout, done
+    assert sweep.main(argv) == 0
     folder = Path("runs/sweep/mine/cartpole_swingup_smoke_seed0_lr=0.01")
     score = json.loads((folder / "results.json").read_text())["eval"]["train"]["returns"][0]
-    report = [sys.executable, ROOT / "benchmark" / "report.py", "runs", "--scripts", "mine.py", "--plot", "curves.png"]
-    table = subprocess.run(report, capture_output=True, text=True, check=True).stdout
+    table = report.report(report.Args((Path("runs"),), scripts=(Path("mine.py"),), plot=Path("curves.png")))
     assert "| mine smoke, lr=0.01" in table and f"| {score:.0f} (n=1, 1 ep)" in table
     assert Path("curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_policy_from_before_an_upgrade_gets_the_scores_that_it_lacks(expert_dir, capsys):
+    folder = shutil.copytree(expert_dir, Path("runs/sweep/drqv2_expert/cartpole_swingup_smoke_seed0"))
+    files.write_json(folder / "config.json", files.read_json(folder / "config.json") | {"code": ["earlier"]})
+    argv = "--scripts drqv2_expert --envs cartpole_swingup --preset smoke --gpus 0 -- --eval-episodes 2"
+    assert sweep.main(argv.split()) == 0 and "another version of drqv2_expert.py" in capsys.readouterr().err
+    assert len(files.read_json(folder / "results.json")["eval"]["train"]["returns"]) == 2
 
 
 def test_a_dry_run_prints_the_whole_product_once_and_writes_nothing(capsys):
@@ -149,7 +162,7 @@ def test_mistakes_are_refused_before_any_run(text, message):
     Path("empty.py").touch()
     Path("broken.py").write_text("from nowhere import parse_args")
     Path("toy.py").write_text(TOY)
-    with pytest.raises(folders.Refusal, match=message) as caught:
+    with pytest.raises(UserError, match=message) as caught:
         sweep.main(line(text))
     assert "\n" not in str(caught.value) and not Path("runs").exists()
 
@@ -172,18 +185,25 @@ def test_a_finished_run_is_run_again_only_if_more_is_asked_of_it(capsys):
     assert sweep.main(line("")) == 0
     assert to_run("-- --lr 0.1,0.2 --eval-modes train") == [False, True]
     assert to_run("-- --eval-modes color_hard") == to_run("-- --eval-episodes 2") == [True]
-    Path("my forks/toy.py").write_text(TOY.replace('"lr": 0.1', '"lr": 0.3'))
-    assert to_run("-- --lr 0.3") == [True]  # the same folder, which holds another run: the script will say so
+    file = Path("runs/sweep/toy/a_quick_seed0/config.json")
+    files.write_json(file, files.read_json(file) | {"lr": 0.3})  # as if the preset had changed since
+    assert to_run("-- --lr 0.1") == [True]  # the same folder, which holds another run: the script will say so
     assert sweep.main(line("")) == 0 and len(events("start")) == 1
     assert "began with another lr" in capsys.readouterr().err
 
 
+def test_a_run_that_was_scored_otherwise_is_told_what_is_now_asked(capsys):
+    """Or its script would take the run's own settings, and the sweep would never find it finished."""
+    assert sweep.main(line("-- --eval-modes train")) == sweep.main(line("--dry-run")) == 0
+    assert capsys.readouterr().out.endswith("a_quick_seed0 --eval-modes train video_hard\n")
+
+
 def test_a_segmenter_is_finished_when_it_has_its_iou():
-    config = {"format": 1, "algo": "segnet_pretrain", "env": "a", "preset": "quick", "seed": 0}
+    config = {"format": 2, "algo": "segnet_pretrain", "env": "a", "preset": "quick", "seed": 0, "code": ["aa"]}
     Path("config.json").write_text(json.dumps(config))
-    job = launch.Job([], Path(), {"env": "a"})
+    job = launch.Job([], Path(), {"env": "a"}, "aa")
     assert not job.finished()
-    Path("results.json").write_text(json.dumps({"format": 1, "iou": {"all": {}}}))
+    Path("results.json").write_text(json.dumps({"format": 2, "iou": {"all": {}}}))
     assert job.finished()
 
 
@@ -224,11 +244,10 @@ def test_a_second_ctrl_c_kills_a_run_that_does_not_stop():
 def test_named_sweeps_use_the_paper_preset_five_seeds_and_flags_that_exist(name):
     args, _ = sweep.parse_args(["--named", name])
     assert (args.preset, args.seeds) == ("paper", (0, 1, 2, 3, 4))
-    published = (ROOT / "benchmark" / "published.csv").read_text()
-    assert all(f",{task}," in published for task in args.envs)
+    assert set(args.envs) <= {row["task"] for row in published.read()}
     for script, flags in map(sweep.find_script, args.scripts):
-        for flag in (word for chosen in sweep.expand(flags) for word in chosen if word.startswith("--")):
-            assert f"\n    {flag[2:].removeprefix('no-').replace('-', '_')}: " in script.read_text()
+        named = launch.Job([word for chosen in sweep.expand(flags) for word in chosen], Path(), {}, "").flags()
+        assert named <= read_head(script).defaults.keys()
 
 
 @pytest.fixture
@@ -260,7 +279,7 @@ def test_slurm_gets_one_array_and_no_job_that_is_still_queued(slurm, capsys):
     assert sweep.main(argv) == 0
     assert "1 queued on Slurm, 1 to run" in (said := capsys.readouterr().out) and "a_paper_seed0 as job 7 again" in said
     Path("queue").unlink()
-    with pytest.raises(folders.Refusal, match="squeue failed"):
+    with pytest.raises(UserError, match="squeue failed"):
         sweep.main(argv)
 
 

@@ -25,6 +25,7 @@ import tyro
 from envs import UserError, origins
 from envs.data.locations import expand as expand_path
 from envs.own import experts
+from envs.stopping import STOPPED
 from envs.tasks import INTENSITIES
 from fovea.runs import LOG
 from fovea.scripts import SCRIPTS
@@ -257,13 +258,11 @@ def main(argv: list[str]) -> int:
     counts = f"{len(jobs) - len(left)} finished, {len(queued)} queued on Slurm, {len(todo)} to run"
     print(f"# {len(jobs)} runs in {args.root}: {counts}", flush=True)
     for job in jobs:
-        if changed := ", ".join(sorted(job.differences() - {"video_dir"})):
-            print(f"warning: {job.folder} began with another {changed}. A new --root starts anew.", file=sys.stderr)
-        elif doubt := history.doubt(job):
-            print(f"warning: {job.folder} {doubt}. If you edited it, a new --root starts anew.", file=sys.stderr)
+        if doubt := history.doubt(job):
+            print(f"warning: {job.folder} {doubt}. A new --root starts anew.", file=sys.stderr)
     if args.dry_run:
         for job in todo:
-            print(shlex.join(job.command))
+            print(shlex.join(job.next_command()))
         return 0
 
     failed: list[Job] = []
@@ -297,4 +296,4 @@ def cli(argv: list[str]) -> int:
         return main(argv)
     except KeyboardInterrupt:
         print("Stopped. Run the same command to continue.", file=sys.stderr)
-        return launch.STOPPED
+        return STOPPED

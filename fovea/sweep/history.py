@@ -8,7 +8,7 @@ from pathlib import Path
 
 from envs.data.locations import find_set
 from fovea.formats import UNKNOWN
-from fovea.runs import FREE, Run, read_run
+from fovea.runs import FREE
 from fovea.scripts import SCRIPTS
 from fovea.sweep import inputs
 from fovea.sweep.launch import Job
@@ -18,16 +18,9 @@ def script_of(job: Job) -> Path:
     return Path(job.command[1])
 
 
-def stored_run(job: Job) -> Run | None:
-    try:
-        return read_run(job.folder)
-    except ValueError:  # there is none, or the script will say what is wrong with it
-        return None
-
-
 def objection(job: Job) -> str | None:
     """Why the run in the job's folder is not its own, if it is not."""
-    run = stored_run(job)
+    run = job.run()
     if run is None:
         return None
     script = script_of(job)
@@ -64,7 +57,7 @@ def begun_elsewhere(job: Job) -> Job | None:
     stem = re.sub(r"(_seed\d+)_.*", r"\1", job.folder.name)
     for folder in sorted(job.folder.parent.glob(f"{stem}_*")):
         moved = in_folder(job, folder)
-        run = stored_run(moved)
+        run = moved.run()
         if run is None or not all(run.config.get(f"{name}_sha1") for name in paths):
             continue
         if all(run.config.get(name) == job.settings.get(name) for name in same) and objection(moved) is None:
@@ -90,8 +83,10 @@ def placed(job: Job) -> Job:
 
 def doubt(job: Job) -> str | None:
     """What to warn of, where a job keeps a run that its script may no longer make."""
-    run = stored_run(job)
+    run = job.run()
     script = script_of(job)
+    if run and (changed := job.differences(run)):
+        return f"began with another {', '.join(sorted(changed))}"
     if run is None or run.code == job.code:
         return None
     if run.code != UNKNOWN:

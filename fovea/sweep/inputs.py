@@ -42,7 +42,7 @@ def _present(job: Job, name: str) -> str | None:
 
 
 @functools.cache
-def _network(given: str, file: str) -> str | None:
+def _network(given: str, file: str) -> str:
     return origins.file_hash(find_program(given, file))
 
 

@@ -19,12 +19,13 @@ from envs import UserError, files
 from envs.data import sets
 from envs.machine import cores
 from envs.stopping import STOPPED
-from fovea.runs import FREE, LOG, SLURM_JOB, Score, known_by_content, read_run
+from fovea.runs import FREE, LOG, SLURM_JOB, Run, Score, known_by_content, read_run
 
 WARNING_S = 120  # how long before its time limit a Slurm job is told to save
 MAX_REQUEUES = 100  # so that a job which makes no progress ends
 MAX_ARRAY = 1000  # within Slurm's default MaxArraySize
 POLL_S = 20  # between looks at the queue
+SCORING = ("eval_modes", "eval_episodes", "video_dir")  # the settings that say how a run is scored
 
 
 @dataclass
@@ -32,39 +33,64 @@ class Job:
     command: list[str]
     folder: Path
     settings: dict[str, Any]  # as the script parsed them
-    code: str | None = None  # the script's fingerprint
+    code: str  # the script's fingerprint
 
-    def differences(self) -> set[str]:
-        """The settings in which the run that the folder holds is not the one that the command would begin today."""
+    def run(self) -> Run | None:
         try:
-            config = read_run(self.folder).config
-        except ValueError:
-            return set()
-        given = {key: value for key, value in self.settings.items() if value is not None and not FREE.fullmatch(key)}
-        given["video_dir"] = self.settings.get("video_dir")
-        return {key for key, value in given.items() if config.get(key, value) != value} - known_by_content(config)
-
-    def finished(self) -> bool:
-        """Whether the run is scored as the command asks. It may keep an earlier preset, but not go against a flag."""
-        try:
-            run = read_run(self.folder)
-        except ValueError:
-            return False
-        modes = self.settings.get("eval_modes") or run.modes
-        scored = all(any(self.will_do(score, mode) for score in run.all_scores(mode)) for mode in modes)
-        return run.finished and scored and not self.differences() & {*self.flags(), "video_dir"}
+            return read_run(self.folder)
+        except ValueError:  # there is none, or the script will say what is wrong with it
+            return None
 
     def flags(self) -> set[str]:
         """The settings that the command names."""
         return {word[2:].removeprefix("no-").replace("-", "_") for word in self.command if word.startswith("--")}
 
-    def will_do(self, score: Score, mode: str) -> bool:
-        """Whether a score has enough episodes, and no other real data has arrived since."""
+    def differences(self, run: Run) -> set[str]:
+        """The settings in which the folder's run is not the one that the command would begin today."""
+        given = {key: value for key, value in self.settings.items() if value is not None and not FREE.fullmatch(key)}
+        changed = {key for key, value in given.items() if run.config.get(key, value) != value}
+        return changed - known_by_content(run.config)
+
+    def finished(self) -> bool:
+        """Whether the run is scored as the command asks. It may keep an earlier preset, but not go against a flag."""
+        run = self.run()
+        return bool(run and run.finished and not self.unscored(run) and not self.differences(run) & self.flags())
+
+    def unscored(self, run: Run) -> list[str]:
+        """The modes that have no score, or none that will do."""
+        modes = self.settings.get("eval_modes") or run.modes
+        weak = [mode for mode in modes if not any(self.will_do(run, score, mode) for score in run.all_scores(mode))]
+        return list(dict.fromkeys(weak + run.lacks))
+
+    def will_do(self, run: Run, score: Score, mode: str) -> bool:
+        """Whether a score has enough episodes, is on the clips that were asked for, and no real data has come since."""
         if score.episodes < self.settings.get("eval_episodes", 0):
             return False
-        if not (score.generated or score.data_sha1):  # the simulator's own, or data that was not fingerprinted
+        if score.data == "simulator":
             return True
-        return present_data(mode, self.settings.get("video_dir")) in (None, score.data_sha1)
+        video_dir = self.settings.get("video_dir")
+        present = present_data(mode, video_dir)
+        if "video" in mode and video_dir != run.config.get("video_dir"):
+            return score.data_sha1 == present if present else score.generated
+        return present in (None, score.data_sha1) or not (score.generated or score.data_sha1)  # it has no fingerprint
+
+    def next_command(self) -> list[str]:
+        """What brings the folder from its present state to what the command asks."""
+        if (run := self.run()) is None:
+            return self.command
+        # A script scores only the policies that its present text has trained.
+        foreign = (self.folder / "policy.pt2").exists() and not run.code.endswith(self.code)
+        if foreign and (modes := self.unscored(run)) and not self.differences(run) & self.flags():
+            command = [sys.executable, "-m", "fovea", "evaluate", str(self.folder), "--workers=1", "--modes", *modes]
+            if any("video" in mode for mode in modes):
+                command += ["--video-dir", self.settings.get("video_dir") or ""]
+            return [*command, *([f"--episodes={count}"] if (count := self.settings.get("eval_episodes")) else [])]
+        # With --run-dir a script's defaults are the run's own settings, so those that have changed must be named.
+        command = list(self.command)
+        for name in SCORING:
+            if name in self.settings.keys() - self.flags() and (value := self.settings[name]) != run.config.get(name):
+                command += [f"--{name.replace('_', '-')}", *(value if isinstance(value, list) else [str(value)])]
+        return command
 
     def slurm_id(self) -> str | None:
         file = self.folder / SLURM_JOB
@@ -129,7 +155,8 @@ def run_here(jobs: list[Job], workers: int, gpus: list[str]) -> tuple[list[Job],
                     gpu = min(gpus, key=busy.count, default="")
                     try:  # in its own session, Ctrl-C reaches it once, through us
                         env = {**shared, "CUDA_VISIBLE_DEVICES": gpu}
-                        running[start(job.command, job.folder / LOG, env=env, start_new_session=True)] = job, gpu
+                        child = start(job.next_command(), job.folder / LOG, env=env, start_new_session=True)
+                        running[child] = job, gpu
                         print(f"started   {job.folder}" + (f" on GPU {gpu}" if gpu else ""), flush=True)
                     except OSError as error:
                         failed.append(job)
@@ -216,7 +243,7 @@ def submit(jobs: list[Job], logs: Path, parameters: dict[str, Any]) -> None:
             job.folder.mkdir(parents=True, exist_ok=True)
         with on_signals(lambda: interrupted.append(True), signal.SIGINT):  # so that no job is left without its note
             try:
-                commands = [job.command for job in part]
+                commands = [job.next_command() for job in part]
                 log_files = [job.folder.absolute() / LOG for job in part]
                 submitted = executor.map_array(body, commands, log_files)
             except submitit.core.utils.FailedJobError as error:
