@@ -19,6 +19,7 @@ from envs.demos.rig import Rig
 from envs.errors import UserError
 
 FPS = 10  # RMDB's steps a second. For other tasks it only sets how fast the videos play.
+TASK_FORMAT = 1  # of the key "fovea" in info.json. A release refuses a set with a number above its own
 CHUNK = 1000  # files to a folder
 DATA_PATH = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
 VIDEO_PATH = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"
@@ -110,7 +111,7 @@ class Writer:
 
 def for_rig(root: Path, rig: Rig) -> Writer:
     """For the episodes of a simulated task, in which a policy that learns from them can then be scored."""
-    task = {"format": files.FORMAT, "env": rig.task, "action_repeat": rig.action_repeat}
+    task = {"format": TASK_FORMAT, "env": rig.task, "action_repeat": rig.action_repeat}
     return Writer(root, FPS, rig.cameras, rig.joint_names, rig.action_names, task)
 
 
