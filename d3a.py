@@ -1,7 +1,6 @@
 """D3A: DDA that augments the robot too, and drops the mask when the critic shows no need for it.
 
-"Focus on Primary: Differential Diverse Data Augmentation for Generalization in Visual Reinforcement
-Learning", anonymous, section 4.4 and Appendix B.
+Section 4.4 and Appendix B of "Focus on Primary", the anonymous paper of dda.py.
 
 DDA (dda.py) never changes the primary pixels, so it fails when the robot's colour does. D3A passes
 them through a random convolution. It also measures how far the background's augmentation, with no
@@ -125,8 +124,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "smoke *": dict(
         num_envs=1, action_repeat=100, total_steps=30, start_steps=8, batch_size=4, hidden_dim=32,
         overlay_count=8, encoder="small", compile=False, fast_render=True, checkpoint_every=12,
-        eval_every=20, eval_modes=("train", "color_hard", "video_hard"), eval_episodes=1),
-    "smoke *_*": dict(window=4),
+        eval_every=20, eval_modes=("train", "color_hard", "video_hard"), eval_episodes=1, window=4),
     "* rmdb_*": dict(
         action_repeat=1, frame_stack=1,
         eval_modes=("train", "test1", "test2", "test3", "test4", "test5")),
@@ -273,10 +271,9 @@ def main(args: Args) -> None:
                 run.log_score(f"eval_{mode}", evaluate(policy, env, mode, episodes=2))
 
         run.export(policy, "pixels")
-        run.results["mask"], caveats = envs.score_mask(
+        run.results["mask"], run.results["caveats"] = envs.score_mask(
             lambda x: segment((255 * x).round())[:, None], lambda x: act(policy, x), env, "pixels"
         )
-        run.results["caveats"] += caveats
         for mode in args.eval_modes:
             film = run.dir / f"{mode}.mp4"
             run.report(mode, evaluate(policy, env, mode, args.eval_episodes, film))
@@ -924,7 +921,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
         if fnmatch.fnmatch(f"{preset} {task.name}", pattern):
             values |= row
     values["num_envs"] = values["num_envs"] if task.copyable else 1
-    values |= {name: stored[name] for name in values if name in stored}
+    values |= {k: tuple(v) if isinstance(v, list) else v for k, v in stored.items() if k in values}
     values["eval_modes"] = tuple(mode for mode in values["eval_modes"] if mode in task.all_modes())
     args = tyro.cli(Args, args=argv, default=Args(**values))
     check_ranges(args)

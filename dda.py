@@ -257,10 +257,9 @@ def main(args: Args) -> None:
                 run.log_score(f"eval_{mode}", evaluate(policy, env, mode, episodes=2))
 
         run.export(policy, "pixels")
-        run.results["mask"], caveats = envs.score_mask(
+        run.results["mask"], run.results["caveats"] = envs.score_mask(
             lambda x: segment((255 * x).round())[:, None], lambda x: act(policy, x), env, "pixels"
         )
-        run.results["caveats"] += caveats
         for mode in args.eval_modes:
             film = run.dir / f"{mode}.mp4"
             run.report(mode, evaluate(policy, env, mode, args.eval_episodes, film))
@@ -906,7 +905,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
         if fnmatch.fnmatch(f"{preset} {task.name}", pattern):
             values |= row
     values["num_envs"] = values["num_envs"] if task.copyable else 1
-    values |= {name: stored[name] for name in values if name in stored}
+    values |= {k: tuple(v) if isinstance(v, list) else v for k, v in stored.items() if k in values}
     values["eval_modes"] = tuple(mode for mode in values["eval_modes"] if mode in task.all_modes())
     args = tyro.cli(Args, args=argv, default=Args(**values))
     check_ranges(args)

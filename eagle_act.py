@@ -774,14 +774,13 @@ class Run(ExitStack):
                 raise UserError(f"{self.dir} holds scores on {old['env']}. Add --env {old['env']}.")
             kept = "eval", "earlier", "held_out", "versions", "renderer"
             self.results |= {key: old[key] for key in kept if key in old}
-        if self.finished and not self.checkpoint.exists():
-            raise UserError(f"{self.dir} has a policy and no checkpoint. Choose another --run-dir.")
         edited = stored["code"][-1:] != [CODE]
-        if self.finished and edited:  # nothing but this script can score it
-            print(f"Another text of {NAME}.py trained this policy, which is only scored.")
+        if self.finished and (edited or not self.checkpoint.exists()):
+            fix = "Choose another --run-dir, or give this one to `fovea evaluate`."
+            raise UserError(f"{self.dir} holds a policy that this script cannot remake. {fix}")
         for name in stored.keys() & {"device", "compile", "bf16"} if self.finished else ():
             self.config[name] = stored[name]  # these say how the policy was trained
-        stored["code"] += [CODE] if edited and not self.finished else []
+        stored["code"] += [CODE] if edited else []
         self.config = stored | self.config
 
     def begin(self, **parts: Any) -> None:
@@ -851,7 +850,8 @@ class Run(ExitStack):
         program = torch.export.export(for_cpu(policy), inputs, dynamic_shapes=shapes)
         for node in program.graph.nodes:  # the rest would tie the file to this checkout
             node.meta = {key: node.meta[key] for key in node.meta if key == "val"}
-        about = {"format": FORMAT, "input": "frames", **self.identity, **self.demos.description()}
+        about = self.demos.source.task | self.identity | self.demos.description()
+        about |= {"format": FORMAT, "input": "frames"}
         with files.replacing(self.dir / "policy.pt2") as file:
             torch.export.save(program, file, extra_files={"fovea.json": json.dumps(about)})
 

@@ -461,8 +461,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
     for pattern, row in PRESETS.items():
         if fnmatch.fnmatch(f"{preset} {task.name}", pattern):
             values |= row
-    values |= {name: stored[name] for name in values if name in stored}
-    values["tasks"] = tuple(values["tasks"])
+    values |= {k: tuple(v) if isinstance(v, list) else v for k, v in stored.items() if k in values}
     args = tyro.cli(Args, args=argv, default=Args(**values))
     check_ranges(args)
     return replace(args, env=envs.find_task(args.env).name, preset=preset, device=device)

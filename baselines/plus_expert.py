@@ -903,7 +903,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
         if fnmatch.fnmatch(f"{preset} {task.name}", pattern):
             values |= row
     values["num_envs"] = values["num_envs"] if task.copyable else 1
-    values |= {name: stored[name] for name in values if name in stored}
+    values |= {k: tuple(v) if isinstance(v, list) else v for k, v in stored.items() if k in values}
     values["eval_modes"] = tuple(mode for mode in values["eval_modes"] if mode in task.all_modes())
     args = tyro.cli(Args, args=argv, default=Args(**values))
     check_ranges(args)

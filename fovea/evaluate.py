@@ -24,6 +24,7 @@ class Args:
     modes: tuple[str, ...] = ()  # by default the run's, or for a lone policy those of its benchmark's papers
     episodes: int | None = None  # for each mode; by default the run's --eval-episodes, or 10 for a lone policy
     video_dir: str | None = None  # a folder of clips; by default the run's own. "" means the benchmark's
+    env: str | None = None  # a task for a policy of eagle_act.py that names none; its scores are not added to the run
     seed: int | None = None  # plays the episodes of another seed than the policy's, and adds nothing to its run
     workers: int | None = None  # processes; by default one for each core. The returns do not depend on it
     save: bool = True  # add the scores to the run's results.json
@@ -39,7 +40,7 @@ def empty_results(policy: Policy) -> dict[str, Any]:
         "env": policy.env,
         "seed": policy.seed,
         "versions": origins.versions(),
-        "renderer": envs.renderer_of(policy.env) if policy.input == "pixels" else None,
+        "renderer": envs.renderer_of(policy.env) if policy.input != "state" else None,
         "eval": {},
     }
 
@@ -79,13 +80,13 @@ def main(args: Args) -> dict[str, Any]:
     ):
         if wrong:
             raise UserError(message)
-    policy = find(args.policy, args.video_dir)
+    policy = find(args.policy, args.video_dir, args.env)
     modes = policy.modes(args.modes)
     if args.video_dir and not any("video" in mode for mode in modes):
         raise UserError("--video-dir is for the video modes. Add video_easy or video_hard to --modes.")
     count = args.episodes or policy.config.get("eval_episodes", LONE_EPISODES)
     out = args.out and outputs.prepare(args.out, ".json")
-    run = policy.run if args.save and args.seed in (None, policy.seed) else None
+    run = policy.run if args.save and args.seed in (None, policy.seed) and policy.config.get("env") else None
     if args.seed is not None:
         policy = replace(policy, seed=args.seed)
 

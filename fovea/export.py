@@ -6,6 +6,7 @@ import warnings
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tyro
@@ -26,6 +27,10 @@ class Args:
     out: Path | None = None  # by default policy.onnx in the run's folder, or NAME.onnx here
 
 
+def input_names(policy: Policy) -> list[str]:
+    return [*(f"frame_{camera}" for camera in policy.cameras), "state"] if policy.cameras else [policy.input]
+
+
 def convert(policy: Policy) -> bytes:
     """The model takes a batch of any size. Its metadata says, under "fovea", how observations are made."""
     import torch
@@ -35,40 +40,56 @@ def convert(policy: Policy) -> bytes:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)
             converted = torch.onnx.export(
-                program(policy.file), input_names=[policy.input], output_names=["action"], dynamo=True, verbose=False
+                program(policy.file),
+                input_names=input_names(policy),
+                output_names=["action"],
+                dynamo=True,
+                verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0][:200]
         raise UserError(f"torch cannot express {policy.file} in ONNX: {cause}") from error
     assert converted is not None
     about = {key: getattr(policy, key) for key in ("env", "action_repeat", "frame_stack", "image_size", "camera")}
-    converted.model.metadata_props["fovea"] = json.dumps({"format": files.FORMAT, **about})
+    if policy.cameras:
+        about = files.read_description(policy.file)
+    converted.model.metadata_props["fovea"] = json.dumps(about | {"format": files.FORMAT})
     for node in converted.model.graph:
         node.metadata_props.clear()  # stack traces, with the paths of the machine that trained it
     return converted.model_proto.SerializeToString()
 
 
-def rollout(policy: Policy) -> tuple[np.ndarray, np.ndarray]:
-    """The first observations that the policy meets, and its actions."""
-    observations, actions = [], []
+def rollout(policy: Policy) -> list[dict[str, Any]]:
+    """The first observations that the policy meets. A real robot's cannot be had, so noise stands for any robot's."""
+    if policy.cameras:
+        (frames, joints), _ = program(policy.file).example_inputs
+        rng = np.random.default_rng(0)
+        return [
+            {
+                "frames": [rng.integers(256, size=frame.shape[1:], dtype=np.uint8) for frame in frames],
+                "joints": rng.standard_normal(joints.shape[1], np.float32),
+            }
+            for _ in range(OBSERVATIONS)
+        ]
+    observations = []
     with policy.open("train") as env:
         episode = episodes.Episode(env, None)
         for _ in range(OBSERVATIONS):
             if episode.over:
                 episode = episodes.Episode(env, None)
-            observations.append(episode.obs[policy.input])
-            actions.append(policy.act(episode.obs))
-            episode.step(actions[-1])
-    return np.stack(observations), np.stack(actions)
+            observations.append(episode.obs)
+            episode.step(policy.act(episode.obs))
+    return observations
 
 
-def largest_error(model: bytes, name: str, observations: np.ndarray, actions: np.ndarray) -> float:
-    """Over a batch of one and the whole batch."""
+def largest_error(model: bytes, inputs: dict[str, np.ndarray], actions: np.ndarray) -> float:
+    """Over a batch of one and the whole batch, as a share of the largest action where that exceeds 1."""
     import onnxruntime
 
     session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
-    errors = [session.run(None, {name: observations[:size]})[0] - actions[:size] for size in (1, len(actions))]
-    return float(np.abs(np.concatenate(errors)).max())
+    batches = [{name: batch[:size] for name, batch in inputs.items()} for size in (1, len(actions))]
+    errors = [found - actions[: len(found)] for batch in batches for found in session.run(None, batch)]
+    return float(np.abs(np.concatenate(errors)).max() / max(1, np.abs(actions).max()))
 
 
 def main(args: Args) -> Path:
@@ -77,14 +98,18 @@ def main(args: Args) -> Path:
     policy = find(args.policy)
     out = outputs.prepare(args.out or (policy.run or Path()) / f"{policy.file.stem}.onnx", ".onnx")
     prepare_torch()
-    observations, actions = rollout(policy)
+    observations = rollout(policy)
+    rows = [[*obs["frames"], obs["joints"]] if policy.cameras else [obs[policy.input]] for obs in observations]
+    inputs = dict(zip(input_names(policy), map(np.stack, zip(*rows, strict=True)), strict=True))
+    actions = np.stack([policy.act(obs) for obs in observations])
     model = convert(policy)
-    error = largest_error(model, policy.input, observations, actions)
+    error = largest_error(model, inputs, actions)
     if not error <= TOLERANCE:
         raise UserError(f"Under onnxruntime the actions are off by {error:.2g}, so {out} was not written.")
     files.write_bytes(out, model)
-    shape = ", ".join(map(str, observations.shape[1:]))
-    print(f"Wrote {out}: {policy.input}, {observations.dtype} (batch, {shape}) -> action (batch, {actions.shape[1]})")
+    print(f"Wrote {out}")
+    for name, batch in (inputs | {"action": actions}).items():
+        print(f"  {name}: {batch.dtype} (batch, {', '.join(map(str, batch.shape[1:]))})")
     print(f"Under onnxruntime, its actions on {OBSERVATIONS} observations are within {error:.1g} of the policy's.")
     return out
 

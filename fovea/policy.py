@@ -1,7 +1,7 @@
 """Finds an exported policy, and what is needed to play it, from a run's folder, a lone file or a shipped name."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +9,9 @@ import gymnasium as gym
 import numpy as np
 
 import envs
-from envs import UserError, files
+from envs import UserError, blaming, episodes, files
 from envs.data import locations
+from envs.demos.rig import Rig
 from envs.seeds import EVALUATION_SEED
 from fovea.formats import stored_config
 
@@ -23,14 +24,16 @@ class Policy:
 
     file: Path
     run: Path | None  # the folder of the run that made it, if it lies there
-    input: str  # the observation's "pixels", or its "state"
-    env: str
+    input: str  # the observation's "pixels", its "state", or a robot's "frames" from several cameras, with its joints
+    env: Any  # the task's name; None for a real robot's policy
     seed: int
     action_repeat: int
     frame_stack: int
     image_size: int | None
     camera: str | None
     video_dir: str | None
+    cameras: tuple[str, ...] = ()  # of "frames"
+    chunk: int = 1  # the actions that such a policy gives at once
 
     @property
     def config(self) -> dict[str, Any]:
@@ -41,19 +44,39 @@ class Policy:
         seed = self.seed + EVALUATION_SEED
         if self.input == "state":
             return envs.make_env(self.env, "train", seed, self.action_repeat, pixels=False)
+        if self.input == "frames":
+            assert self.image_size
+            return Rig(self.env, mode, seed, self.action_repeat, self.image_size, self.cameras, self.video_dir)
         view: dict[str, Any] = {name: getattr(self, name) for name in ("image_size", "camera", "video_dir")}
         return envs.make_env(self.env, mode, seed, self.action_repeat, self.frame_stack, **view)
 
-    def act(self, obs: dict[str, np.ndarray]) -> np.ndarray:
+    def inputs(self, obs: dict[str, Any]) -> tuple[Any, ...]:
+        """The network's arguments for one observation, as a batch of one."""
         import torch
 
-        with torch.no_grad():
-            return network(self.file)(torch.as_tensor(obs[self.input])[None])[0].numpy()
+        if self.input == "frames":
+            return [torch.as_tensor(frame)[None] for frame in obs["frames"]], torch.as_tensor(obs["joints"])[None]
+        return (torch.as_tensor(obs[self.input])[None],)
+
+    def act(self, obs: dict[str, Any]) -> np.ndarray:
+        """An action, or a chunk of them."""
+        return network(self.file)(*self.inputs(obs))[0].detach().numpy()
+
+    def controller(self) -> episodes.Policy:
+        """For one episode, since chunks are ensembled over its steps."""
+        if self.input != "frames":
+            return self.act
+        import eagle_act
+
+        control = eagle_act.controller(network(self.file), self.chunk)
+        return lambda obs: control(list(obs["frames"]), obs["joints"])
 
     def modes(self, given: tuple[str, ...]) -> tuple[str, ...]:
         """The given modes, spelt properly. By default the run's, or else those that the papers report."""
+        if self.env is None:
+            raise UserError(f"{self.file} names no simulated task to play in. Give one with --env.")
         task = envs.find_task(self.env)
-        modes = given or self.config.get("eval_modes") or (task.usual_modes() if self.input == "pixels" else ["train"])
+        modes = given or self.config.get("eval_modes") or (["train"] if self.input == "state" else task.usual_modes())
         return tuple(dict.fromkeys(map(task.mode, modes)))
 
 
@@ -95,16 +118,38 @@ def input_shape(file: Path) -> tuple[int, ...]:
     return tuple(example.shape[1:])
 
 
-def find(name: str, video_dir: str | None = None) -> Policy:
+def robot_policy(file: Path, about: dict[str, Any], config: dict[str, Any], env: str | None, clips: Any) -> Policy:
+    """One of eagle_act.py. Its task is the run's, or the one that was recorded, unless `env` names it."""
+    results = file.with_name("results.json")
+    known = about | config | (files.read_json(results) if config and results.exists() else {})
+    own = known.get("env") or about.get("env")
+    task = envs.find_task(env or own) if env or own else None
+    if task and own not in (None, task.name):
+        raise UserError(f"{file} is a policy for {own}. Leave out --env.")
+    side = about["frame_shapes"][0][0]
+    repeat = known.get("action_repeat") or (task.action_repeat if task else 1)
+    run, cameras = file.parent if config else None, tuple(about["cameras"])
+    policy = Policy(
+        file, run, "frames", task and task.name, known.get("seed", 0), repeat, 1, side, None, clips, cameras
+    )
+    policy = replace(policy, chunk=about["chunk"])
+    if task and not own:
+        with policy.open("train") as rig, blaming(f"{file} does not fit {task.name}", "Choose another --env."):
+            rig.step(policy.controller()(rig.reset()[0]))
+    return policy
+
+
+def find(name: str, video_dir: str | None = None, env: str | None = None) -> Policy:
     """`video_dir` takes the place of the run's own, and "" means the benchmark's clips."""
     file = locate(name)
     about = files.read_description(file)
-    if about.get("input") == "frames":
-        again = f"run its {about['algo']}.py command again, with --env, --eval-modes or --eval-episodes"
-        raise UserError(f"{file} reads a robot's cameras and joints. To score and film it, {again}.")
-    if about.get("input") not in ("pixels", "state"):
+    if about.get("input") not in ("pixels", "state", "frames"):
         raise UserError(f"{file} is not a policy. Give a policy.pt2, or the folder of the run that made one.")
     config = stored_config(file.parent) if file.name == "policy.pt2" else {}
+    if about["input"] == "frames":
+        return robot_policy(file, about, config, env, video_dir or None)
+    if env:
+        raise UserError(f"{file} knows its task. Leave out --env.")
     for key in ("algo", "env", "seed", "action_repeat"):
         if key in config and about.get(key, config[key]) != config[key]:
             raise UserError(f"{file} has another {key} than the run in its folder. Move it to a folder of its own.")

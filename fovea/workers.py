@@ -56,7 +56,7 @@ def _play(job: Job) -> Outcome:
         _close()
         prepare_torch()
         _open[mode] = policy.open(mode)
-    return episodes.play(_open[mode], policy.act, policy.seed, number)
+    return episodes.play(_open[mode], policy.controller(), policy.seed, number)
 
 
 def _close() -> None:

@@ -14,7 +14,7 @@ from envs import files
 
 ROOT = Path(__file__).parent.parent
 MAY_DIFFER = {"Args", "PRESETS", "FREE", "RANGES", "main", "make_envs", "sample_batch", "strong_view"}
-MAY_DIFFER |= {"SAC.__init__", "SAC.critic_losses"}
+MAY_DIFFER |= {"SAC.__init__", "SAC.critic_losses", "SAC.shown_mask"}
 BY_METHOD = {"SAC", "Run"}  # a script may leave out a method, or add one
 # These concern environments, which the scripts that learn from a set do not step.
 OFFLINE_OWN = ("Run.", "prepare", "parse_args", "check_ranges", "evaluate")

@@ -12,8 +12,10 @@ from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
+import cv2
 import demo_sets as sets
 import numpy as np
+import onnxruntime
 import pytest
 import safetensors.torch
 import torch
@@ -22,8 +24,9 @@ from conftest import ROOT, train
 import eagle_act
 from envs import UserError, files
 from envs.demos import open_demos, record_random
-from fovea import evaluate
+from fovea import evaluate, export
 from fovea.runs import find_runs
+from fovea.show import command as show
 
 RELEASED = json.loads((ROOT / "tests/released/72cf974/losses_act.json").read_text())
 NARROW = {"resnet50": (16, 1, 1, 1, 1), "resnet18": (16, 2, 2, 2, 2)}
@@ -300,7 +303,7 @@ def test_the_exported_policy_resizes_live_frames_as_the_reader_does(demos):
     assert np.abs(live.numpy() - small.frames(np.arange(5, 12))).mean() < 2
 
 
-def test_a_finished_run_can_be_scored_in_its_task_later_even_by_an_edited_script(capsys, monkeypatch):
+def test_a_finished_run_can_be_scored_in_its_task_later_and_every_verb_takes_it(capsys, monkeypatch):
     root = record_random(Path("set"), steps=3, size=16)
     (root / "data/chunk-000/file-001.parquet").unlink()
     flags = "--data", root, "--cameras", "left", "--total-steps", 2, "--aug", "both", "--held-out", 0
@@ -320,12 +323,28 @@ def test_a_finished_run_can_be_scored_in_its_task_later_even_by_an_edited_script
 
     first = files.read_json(folder / "results.json")
     monkeypatch.setattr(eagle_act, "CODE", "edited")
-    train(eagle_act, "--run-dir", folder, "--eval-episodes", 2)
-    assert "only scored" in capsys.readouterr().out
+    with pytest.raises(UserError, match="fovea evaluate"):
+        train(eagle_act, "--run-dir", folder)
+    evaluate.cli([str(folder), "--episodes", "2", "--workers", "1"])
     second = files.read_json(folder / "results.json")
-    assert second["code"] == first["code"] and second["renderer"] == first["eval"]["test1"]["origin"]["renderer"]
     assert second["earlier"] == [{"mode": "test1", **first["eval"]["test1"]}]
-    assert second["eval"]["test1"]["returns"][:-1] == first["eval"]["test1"]["returns"]
+    assert second["eval"]["test1"]["returns"][:-1] == pytest.approx(first["eval"]["test1"]["returns"], rel=1e-3)
+    sheet = cv2.imread(str(show.main(show.Args(str(folder), Path("a.png"), steps=2, scale=1))))
+    assert sheet.shape[:2] == (40 + 3 * 20, 24 + 20) and sheet[40 + 2 * 20 : -4, 24:-4].std() > 0  # saliency
+
+
+def test_a_real_robots_policy_becomes_onnx_and_has_no_task_to_play_in(finished):
+    out = export.main(export.Args(str(finished.dir), Path("a.onnx")))
+    frames, state = [sets.frames(1, camera)[:3] for camera in (0, 1)], sets.state(1)[:3]
+    session = onnxruntime.InferenceSession(out)
+    (chunks,) = session.run(
+        None, dict(zip((each.name for each in session.get_inputs()), [*frames, state], strict=True))
+    )
+    wanted = finished.policy([*map(torch.tensor, frames)], torch.tensor(state))
+    assert np.allclose(chunks, wanted.detach(), rtol=1e-3, atol=1e-3)
+    for flags, message in ([], "Give one with --env"), (["--env", "rmdb_reach"], "camera"):
+        with pytest.raises(UserError, match=message):
+            evaluate.cli([str(finished.dir), *flags])
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Whole runs on the fast loop: resuming, signals, the run's folder, and mistakes."""
+"""Whole runs: resuming, signals, the run's folder, and mistakes."""
 
 import json
 import os
@@ -151,7 +151,7 @@ def test_the_whole_chain_from_a_wheel_and_a_fork_outside_the_checkout(tmp_path, 
     subprocess.run([sys.executable, *install.split()], check=True)
     shutil.rmtree(tmp_path / "source")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
-    assert (tmp_path / "site/envs/dmcgb_hashes.tsv").exists() and (tmp_path / "site/eagle_redraw.py").exists()
+    assert (tmp_path / "site/envs/data/dmcgb_hashes.tsv").exists() and (tmp_path / "site/eagle_redraw.py").exists()
 
     def python(*words):
         done = subprocess.run([sys.executable, *words], capture_output=True, text=True)
@@ -322,7 +322,7 @@ def test_track_logs_to_wandb():
         (eagle, "--device cuda:99", "--device cuda:99 does not work"),
         (eagle, "--device gpu", "--device gpu does not work"),
         (eagle, "--overlay-dir nowhere", "not a folder"),
-        (eagle, "--overlay-dir data --aug conv", "needs --aug overlay"),
+        (eagle, "--overlay-dir data --aug conv", "overlays no pictures"),
         (eagle, "--video-dir data", "holds no"),
         (eagle, "--video-dir data --eval-modes train", "for the video modes"),
         (eagle, "--expert nowhere", "no exported network"),

@@ -1,122 +1,99 @@
 """What can be shown of the GPU paths without a GPU. Nothing here is timed."""
 
 import functools
-import importlib
-import sys
+import json
+from pathlib import Path
 
 import pytest
 import torch
-from conftest import ROOT
+from updates import VARIANTS, calls
 
-import eagle
-
-sys.path.append(str(ROOT / "benchmark"))
-import speed
-from workloads import workload
-
-LEARNERS = ["drqv2_expert", "eagle", "eagle_redraw", "svea", "dda", "d3a"]
+from envs import demos
+from fovea.check import command as check
+from fovea.speed.updates import measure
 
 
-def build(name, preset="smoke", **changes):
-    script = importlib.import_module(name)
-    args = script.parse_args(["--preset", preset, "--device", "cpu"])
-    vars(args).update(dict(buffer_size=20, batch_size=4, num_envs=2, compile=False, bf16=False) | changes)
-    torch.manual_seed(0)
-    return workload(name, args)
+@pytest.fixture(scope="module")
+def recordings(tmp_path_factory):
+    return demos.record_random(tmp_path_factory.mktemp("demos") / "set")
 
 
-def on_meta(name, preset, monkeypatch, **changes):
-    """Fused Adam has no meta kernel, so its step is left out."""
-    monkeypatch.setattr(torch.optim.Adam, "step", lambda optimizer, closure=None: None)
-    return build(name, preset, device="meta", hidden_dim=8, **changes)
+def words(variant, recordings, preset="quick"):
+    name, *flags = variant.split()
+    own = {"eagle_act": ["--data", str(recordings)], "pieg": ["--weights", "None"]}.get(name, [])
+    return name, "--preset", preset, *own, *flags
 
 
-@pytest.mark.parametrize("preset", ["paper", "quick"])
-@pytest.mark.parametrize("name", [*LEARNERS, "segnet_pretrain"])
-def test_updates_need_no_value_on_the_host(name, preset, monkeypatch):
-    work = on_meta(name, preset, monkeypatch)
-    batches = [work.prepare() for _ in range(8)]  # each augmentation
-    assert all(value.is_meta for batch in batches[:2] for value in work.update(batch).values())
-
-
-@pytest.mark.parametrize(
-    ("name", "changes"), [("svea", {"encoder": "glimpse"}), ("svea", {"encoder": "fine"}), ("eagle", {"aug": "conv"})]
-)
-def test_nor_do_their_variants(name, changes, monkeypatch):
-    work = on_meta(name, "quick", monkeypatch, **changes)
-    assert all(value.is_meta for value in work.update(work.prepare()).values())
-
-
-def test_nor_does_the_mask_update_of_the_redrawing_student(monkeypatch):
-    work = on_meta("eagle_redraw", "quick", monkeypatch, far_source=True)
-    assert all(value.is_meta for value in work.networks.update_mask(work.prepare()).values())
+@pytest.mark.parametrize("variant", [*VARIANTS, "eagle --aug conv", "eagle_redraw --far-source"])
+def test_the_papers_updates_need_no_value_on_the_host(variant, recordings):
+    """The meta device refuses a stray CPU tensor and the reading of a value, as a CUDA graph would."""
+    _, made = calls(*words(variant, recordings, "paper"), device="meta", count=24 if variant == "dda" else 4)
+    assert made and all(tensor.is_meta for _, *dicts in made for each in dicts for tensor in each.values())
+    shapes = {(name, str({key: each.shape for key, each in batch.items()})) for name, batch, _ in made}
+    assert len(shapes) == len({name for name, *_ in made}) + (variant == "vai")  # its stages are two graphs
 
 
 @pytest.mark.parametrize("mistake", [lambda mean, *_: mean * mean.sum().item(), lambda mean, *_: mean + torch.ones(6)])
 def test_the_meta_device_catches_a_sync_and_a_stray_tensor(mistake, monkeypatch):
-    work = on_meta("drqv2_expert", "smoke", monkeypatch)
-    monkeypatch.setattr("drqv2_expert.noisy_action", mistake)
+    monkeypatch.setattr("drqv2_expert.noisy_action", lambda mean, *_: mistake(mean) if mean.is_meta else mean)
     with pytest.raises(RuntimeError, match="meta"):
-        work.update(work.prepare())
+        calls("drqv2_expert", device="meta")
 
 
 def losses_and_gradients(name, **changes):
-    work = build(name, "quick", hidden_dim=16, image_size=48, mask_batch_size=4, lr=0.0, mask_lr=0.0, **changes)
-    batch = work.prepare()
-    losses = work.networks.update_mask(batch) if name == "eagle_redraw" else {}
-    losses |= work.update(batch)
+    """Of the last update of each kind. Nothing is learnt, so two runs meet the same batches."""
+    agent, made = calls(name, "--preset", "quick", count=2, lr=0.0, mask_lr=0.0, window=2, **changes)
+    losses = {name: losses for name, _, losses in made}
+    gradients = torch.cat([weight.grad.flatten() for weight in agent.parameters() if weight.grad is not None])
     with torch.compiler.set_stance("fail_on_recompile"):
-        work.update(work.prepare())
-    return losses, torch.cat([p.grad.flatten() for p in work.networks.parameters() if p.grad is not None])
+        for name, batch, _ in made:
+            getattr(agent, name)(batch)
+    return losses, gradients
 
 
-@pytest.mark.parametrize("name", ["drqv2_expert", "eagle", "eagle_redraw"])
+@pytest.mark.parametrize("name", ["eagle", "eagle_redraw", "d3a"])
 def test_the_real_compiler_builds_each_loss_and_agrees_with_eager(name):
     """In bfloat16 where the CPU has it: a compiled kernel rounds elsewhere, which can turn a gradient into NaN."""
     torch.compiler.reset()
-    bf16 = eagle.has_bf16("cpu")
-    losses, gradients = losses_and_gradients(name, bf16=bf16)
+    losses, gradients = losses_and_gradients(name, bf16=True)
     with torch._inductor.config.patch(fallback_random=True):  # eager's random numbers
-        found = losses_and_gradients(name, bf16=bf16, compile=True)
-    torch.testing.assert_close(found[0], losses, rtol=0.03, atol=0.003)
+        found = losses_and_gradients(name, bf16=True, compile=True)
+    torch.testing.assert_close(found[0], losses, rtol=0.03, atol=0.003, equal_nan=name == "d3a")
     assert (found[1] - gradients).norm() < 0.15 * gradients.norm()
 
 
-def test_sveas_compiled_update_has_no_graph_break_and_agrees_with_eager(monkeypatch):
-    """This back end traces both passes as the real one does, but keeps eager's kernels and random numbers."""
+@pytest.mark.parametrize("variant", [each for each in VARIANTS if each not in ("eagle", "eagle_redraw", "d3a")])
+def test_the_other_losses_are_traced_whole_and_once(variant, recordings, monkeypatch):
     torch.compiler.reset()
     torch._dynamo.utils.counters.clear()
-    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
-    outcomes = []
-    for flag in False, True:
-        work = build("svea", compile=flag)
-        outcomes.append([work.update(work.prepare()) for _ in range(4)])
-    torch.testing.assert_close(*outcomes, rtol=1e-3, atol=1e-4)
-    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 2  # whole, and never compiled again
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        calls(*words(variant, recordings), device="meta", compile=True)
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] or variant == "segnet_pretrain"
 
 
 @pytest.mark.parametrize("name", ["eagle", "svea"])
 def test_bf16_changes_the_losses_a_little_and_leaves_the_weights_in_float32(name):
+    agent, ((update, batch, _), *_) = calls(name, "--preset", "paper", count=1, lr=0.0, mask_lr=0.0)
     losses = []
-    for flag in False, True:
-        work = build(name, bf16=flag, encoder="dmcgb")
-        losses.append(
-            sum(value for tag, value in work.update(work.prepare()).items() if tag.startswith(("losses", "student")))
-        )
-    assert losses[0] != losses[1] and torch.allclose(*losses, rtol=0.05)
-    assert all(parameter.dtype == torch.float32 for parameter in work.networks.parameters())
+    for agent.args.bf16 in False, True:
+        torch.manual_seed(0)
+        losses.append(getattr(agent, update)(batch)["student" if name == "eagle" else "critic"])
+    assert losses[0] != losses[1] and torch.allclose(*losses, rtol=0.05) and losses[1].dtype == torch.float32
+    assert all(weight.dtype == torch.float32 for weight in agent.parameters())
 
 
 def test_the_benchmark_counts_an_updates_operations():
-    row = speed.measure("drqv2_expert", "smoke", speed.Args(device="cpu", updates=2, seconds=0))
+    flags = "--preset smoke --total-steps 100 --action-repeat 1"
+    row = measure("drqv2_expert", flags.split(), "cpu", least=2, seconds=0, compile=False)
     actor, critic = (24 * 50 + 50 * 32 + 32 * 32 + 32 * 6), (24 * 50 + 2 * (56 * 32 + 32 * 32 + 32))
     forward = 2 * 8 * (2 * actor + 3 * critic) / 1e9  # a backward pass costs one to two forward passes more
     assert row["updates"] == 2 and 1.5 * forward < row["gflop"] < 2.2 * forward
+    assert 0 < row["prepare_seconds"] < row["seconds"]
 
 
-def test_the_benchmark_times_frames_of_the_presets_size():
-    work = build("eagle", image_size=48, mask=False)
-    shapes = []
-    work.networks.student.encoder.register_forward_pre_hook(lambda layer, inputs: shapes.append(inputs[0].shape))
-    work.update(work.prepare())
-    assert shapes == [(4, 9, 48, 48)]
+def test_check_stops_resumes_times_and_scores_a_script():
+    assert check.cli(["--scripts", "drqv2_expert", "--env", "cartpole_swingup", "--device", "cpu"]) == 0
+    (row,) = json.loads(Path("runs/check.json").read_text())["runs"]
+    assert row["error"] is None and 84 <= row["resumed_at"] < 664 and row["return"] > 0
+    assert row["projected_hours"] == pytest.approx(row["full_steps"] / row["steps_per_second"] / 3600)

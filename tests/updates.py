@@ -6,11 +6,13 @@ from unittest import mock
 
 import torch
 
-from fovea.scripts import module_name
+from fovea.scripts import SCRIPTS, module_name
 from fovea.speed import workloads
 
-SMALL = dict(batch_size=4, mask_batch_size=4, hidden_dim=16, image_size=48, start_steps=4, action_repeat=1)
-SMALL |= dict(compile=False, bf16=False, crop=16)
+VARIANTS = [*SCRIPTS, "drqv2 --aug overlay --mask", "pieg --echo 3"]
+VARIANTS += [f"plus_expert --method {method}" for method in ("soda", "sgqn", "vai")]
+SMALL = dict(batch_size=4, mask_batch_size=4, hidden_dim=16, image_size=52, margin=4, start_steps=4, action_repeat=1)
+SMALL |= dict(compile=False, bf16=False, crop=16, overlay_count=2, fast_render=True, random_steps=8, images=3)
 
 
 def calls(name, *flags, count=4, **changes):
@@ -38,13 +40,9 @@ def calls(name, *flags, count=4, **changes):
         if args.device == "meta":
             stack.enter_context(mock.patch.object(torch.optim.Adam, "step"))  # fused, it has no meta kernel
             stack.enter_context(mock.patch.object(script, "prepare", lambda args: args))
-            stack.enter_context(mock.patch.object(script, "act", act_on_meta, create=True))
             stack.enter_context(mock.patch.multiple(script.Run, log_losses=mock.DEFAULT, save=mock.DEFAULT))
             stack.enter_context(mock.patch("envs.gpu.render_on"))
+            stack.enter_context(mock.patch("envs.panels.write"))
+            stack.enter_context(mock.patch.object(torch.Tensor, "cpu", lambda x: torch.zeros(x.shape, dtype=x.dtype)))
         workloads.each_update(script, args, around)
     return agents[-1], made
-
-
-def act_on_meta(network, obs):
-    output = network.eval()(torch.from_numpy(obs).to("meta"))
-    return torch.zeros(output.shape, dtype=output.dtype).numpy()

@@ -1,6 +1,7 @@
 """A simulated task as a robot's computer sees it: several cameras, and the positions of the joints."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,8 +15,7 @@ from envs.demos.frames import Demonstrations
 from envs.episodes import begin_test
 from envs.errors import UserError
 from envs.making import make_env, renderer_of
-from envs.modes import data_fingerprint, data_label
-from envs.series import Outcome, summary
+from envs.series import Outcome, data_of, summary
 from envs.simulated import camera_names
 from envs.tasks import find_task
 
@@ -30,7 +30,14 @@ class Rig(gym.Wrapper):
     """
 
     def __init__(
-        self, task: str, mode: str, seed: int, action_repeat: int, size: int, cameras: Sequence[str] | None = None
+        self,
+        task: str,
+        mode: str,
+        seed: int,
+        action_repeat: int,
+        size: int,
+        cameras: Sequence[str] | None = None,
+        video_dir: str | None = None,
     ) -> None:
         with make_env(task, pixels=False) as env:
             model, _ = _simulation(env, task)
@@ -39,10 +46,8 @@ class Rig(gym.Wrapper):
         if not self.cameras:
             raise UserError(f"The model of {task} has no camera. Add one to it.")
         with contextlib.ExitStack() as opened:
-            self.copies = [
-                opened.enter_context(make_env(task, mode, seed, action_repeat, 1, image_size=size, camera=name))
-                for name in self.cameras
-            ]
+            make = functools.partial(make_env, task, mode, seed, action_repeat, 1, image_size=size, video_dir=video_dir)
+            self.copies = [opened.enter_context(make(camera=name)) for name in self.cameras]
             self._opened = opened.pop_all()
         super().__init__(self.copies[0])
         self.task = task
@@ -145,9 +150,7 @@ def score(
                     seen.append(np.concatenate(episode.obs["frames"], axis=1))
                 episode.step(act(episode.obs["frames"], episode.obs["joints"]))
             outcomes.append(Outcome(number, episode.total, episode.success))
-        data = {"data": data_label(rig, episodes)}
-        if fingerprint := data_fingerprint(rig):
-            data["data_sha1"] = fingerprint
+        data = data_of(rig, episodes)
     films.write(film, seen, scale=2)
     origin = {"versions": origins.versions(), "renderer": renderer_of(task)}
     return {**summary(outcomes), **data, "origin": origin}

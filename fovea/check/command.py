@@ -12,7 +12,7 @@ from typing import Any, Literal
 import tyro
 
 import envs
-from envs import UserError, files, gpu
+from envs import UserError, demos, files, gpu
 from envs.machine import cores, memory_limit
 from fovea import outputs
 from fovea.check import machine
@@ -50,7 +50,11 @@ def make_trials(args: Args, device: str, preset: str, root: Path) -> tuple[list[
         **{"expert": root / "drqv2_expert", "segmenter": root / "segnet_pretrain"},
     }
     wanted = [name for name in CHOICES if name in args.scripts or name in map(TEACHERS.get, args.scripts)]
-    trials = [Trial(name, settings, args.updates, root) for name in wanted]
+    trials = [Trial(name, settings, args.updates, root) for name in wanted if name != "eagle_act"]
+    if "eagle_act" in wanted:  # random weights are as fast as pretrained ones, and need no download
+        demos.check_extra()
+        own = {"data": demos.record_random(root / "demos"), "env": "rmdb_reach", "weights": None}
+        trials.append(Trial("eagle_act", settings | own, args.updates, root))
     teachers = [trial for trial in trials if trial.script in TEACHERS.values()]
     return teachers, [trial for trial in trials if trial not in teachers]
 

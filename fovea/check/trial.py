@@ -86,7 +86,7 @@ class Trial:
         if self.error or not in_time():
             raise Failure("out of time")
         command = [*self.command, f"--checkpoint-every={checkpoint_every}"]
-        self.process = launch.start(command, self.folder / LOG, env=launch.environment(threads))
+        self.process = launch.start(command, self.folder / LOG, env=launch.environment(threads), cwd=self.folder.parent)
 
     def _wait(self, in_time: Callable[[], bool], until: Callable[[], bool] | None = None, status: int = 0) -> None:
         """Until a condition holds, or else until the process ends with `status`."""

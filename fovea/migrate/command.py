@@ -50,6 +50,8 @@ def new_config(folder: Path, config: Config) -> Config:
     config = {name: value for name, value in config.items() if value is not None or not name.endswith("_sha1")}
     origin = config.pop("origin", {})
     config |= {"format": files.FORMAT, "code": origin.get("code", [UNKNOWN]), "id": os.urandom(8).hex()}
+    if config["algo"] == "vai" and not config["eval_modes"]:  # as under --stages 2
+        config["eval_modes"] = ["train"]
     if (folder / "wandb.json").exists():
         config["id"] = files.read_json(folder / "wandb.json")["id"]
     if "frame_stack" in config and "camera" not in config and envs.find_task(config["env"]).camera:
@@ -96,7 +98,9 @@ def write_replay(folder: Path, config: Config, state: dict[str, Any]) -> list[tu
 
 
 def new_checkpoint(config: Config, old: dict[str, Any], pieces: list[tuple[int, int]]) -> dict[str, Any]:
-    new = {name: part for name, part in old.items() if isinstance(part, dict) and "param_groups" in part}
+    new: dict[str, Any] = {
+        name: part for name, part in old.items() if isinstance(part, dict) and "param_groups" in part
+    }
     new |= {"networks": old["networks"], "rng": old["rng"]["cpu"]}
     new["progress"] = {name: old[name] for name in ("step", "updates", "seconds")}
     if config["algo"] not in OFFLINE:
@@ -134,7 +138,8 @@ def migrate(folder: Path) -> str:
     """Returns what to do next with the run."""
     if not (config := formats.stored_config(folder)):
         raise UserError(f"{folder} holds no run. Give a folder with a config.json that fovea wrote.")
-    if (folder / "policy.pt2").exists() or (folder / "segmenter.pt2").exists():
+    product = "masker.pt2" if config["algo"] == "vai" and config.get("stages") == 2 else "policy.pt2"
+    if (folder / product).exists() or (folder / "segmenter.pt2").exists():
         return f"{folder} is finished, and opens as it is."
     with contextlib.ExitStack() as stack:
         if config["format"] == 1:

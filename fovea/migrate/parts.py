@@ -23,7 +23,8 @@ def renamed(networks: dict[str, Tensor], rules: dict[str, str]) -> dict[str, Ten
 
 def joined(*optimizers: State) -> State:
     """One Adam over the weights of several, in their order, with the settings of the first."""
-    moments, count = {}, 0
+    moments: State = {}
+    count = 0
     for optimizer in optimizers:
         moments |= {count + index: state for index, state in optimizer["state"].items()}
         count += len(optimizer["param_groups"][0]["params"])

@@ -24,10 +24,8 @@ def vai(config: State, old: State, new: State) -> None:
     """The first two stages share an optimiser, and are counted whole, so one that was cut short is played again."""
     sac(config, old, new)
     new["networks"] = without(new["networks"], "view.", "pretrained")  # the view held the masker again
-    if "progress" in new:  # to be shown, a run needs only its networks
-        new["stages"] = joined(new.pop("transporter"), new.pop("masker"))
-        new["progress"]["stage"] = 1 + int(old["networks"]["pretrained"]) // config["stage_updates"]
-        config["eval_modes"] = config["eval_modes"] or ["train"]  # --stages 2 had none
+    new["stages"] = joined(new.pop("transporter"), new.pop("masker"))
+    new["progress"]["stage"] = 1 + int(old["networks"]["pretrained"]) // config["stage_updates"]
 
 
 CONVERSIONS: dict[str, Conversion] = {"rad": sac, "pad": pad, "soda": soda, "sgqn": sac, "tlda": sac, "vai": vai}

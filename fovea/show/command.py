@@ -34,6 +34,7 @@ class Args:
     mask: bool = True  # show the method's mask, if it has one; a lone policy has none
     saliency: bool = True  # show which pixels the action depends on
     video_dir: str | None = None  # a folder of clips; by default the run's own. "" means the benchmark's
+    env: str | None = None  # a task for a policy of eagle_act.py that names none
     script: Path | None = None  # a fork of eagle.py, if it changes the mask's networks
 
 
@@ -41,13 +42,13 @@ def film(policy: Policy, mode: str, views: list[Callable], args: Args) -> tuple[
     """The pictures of one mode, and the label of its data."""
     column = []
     with policy.open(mode) as env:
-        episode = episodes.begin_test(env, policy.seed, args.episode)
+        episode, act = episodes.begin_test(env, policy.seed, args.episode), policy.controller()
         for step in tqdm(range(args.steps), mode, unit="step", leave=False, disable=None):
             if step % args.every == 0 or episode.over:
-                column.append([np.ascontiguousarray(view(episode.obs["pixels"])) for view in views])
+                column.append([np.ascontiguousarray(view(episode.obs.get("pixels", episode.obs))) for view in views])
             if episode.over:
                 break
-            episode.step(policy.act(episode.obs))
+            episode.step(act(episode.obs))
         label = envs.data_label(env)
     return column, label
 
@@ -56,10 +57,10 @@ def main(args: Args) -> Path:
     for name, (least, most) in LIMITS.items():
         if not least <= getattr(args, name) <= most:
             raise UserError(f"--{name} must lie between {least} and {most}.")
-    policy = find(args.policy, args.video_dir)
-    if policy.input != "pixels":
+    policy = find(args.policy, args.video_dir, args.env)
+    if policy.input == "state":
         raise UserError(f"{policy.file} is an expert, which sees no pixels. Give a policy that does.")
-    lone = policy.run is None and envs.find_task(policy.env).benchmark == "DMC-GB"
+    lone = policy.run is None and policy.env and envs.find_task(policy.env).benchmark == "DMC-GB"
     modes = policy.modes(args.modes or (LONE_MODES if lone else ()))
     usual = policy.run / "show.mp4" if policy.run else Path(f"{policy.file.stem}.mp4")
     out = outputs.prepare(args.out or usual, ".mp4", ".gif", ".png")
@@ -74,6 +75,8 @@ def main(args: Args) -> Path:
         shown["mask"] = mask
     if args.saliency:
         shown["saliency"] = views.Saliency(policy.file)
+    if policy.cameras:
+        shown = views.for_each_camera(policy, shown)
     columns, labels = zip(*(film(policy, mode, list(shown.values()), args) for mode in modes), strict=True)
     headings = [[mode, label.partition(" (")[0]] for mode, label in zip(modes, labels, strict=True)]
     sheet.write(out, sheet.sheets(list(columns), headings, list(shown), args.scale), args.fps)

@@ -1,5 +1,6 @@
 """What can be seen of a method's attention. A view maps a stack of frames, uint8 (3 * frames, H, W), to a picture."""
 
+import functools
 import importlib.util
 import sys
 import warnings
@@ -14,10 +15,12 @@ import torch.nn.functional as F
 
 from envs import UserError, files
 from envs.own.labelling import find_program
+from fovea import formats
+from fovea.migrate.command import new_checkpoint
 from fovea.policy import Policy, input_shape, network, program
 from fovea.scripts import AGENTS, SCRIPTS
 
-View = Callable[[np.ndarray], np.ndarray]  # to uint8 RGB (H, W, 3)
+View = Callable[[Any], np.ndarray]  # to uint8 RGB (H, W, 3)
 NO_MASK = "Give the run's script with --script, or add --no-mask."
 
 
@@ -46,11 +49,11 @@ def mask_view(policy: Policy, script: Path | None) -> View | None:
     return None
 
 
-def read_networks(checkpoint: Path) -> dict[str, torch.Tensor]:
+def read_checkpoint(checkpoint: Path) -> dict[str, Any]:
     if not checkpoint.exists():
         raise UserError(f"The mask is in {checkpoint}, which is missing. Restore it, or add --no-mask.")
     with files.reading(checkpoint):
-        return torch.load(checkpoint, "cpu", weights_only=True)["networks"]
+        return torch.load(checkpoint, "cpu", weights_only=True)
 
 
 def baseline_mask(policy: Policy, script: Path | None) -> View | None:
@@ -59,15 +62,18 @@ def baseline_mask(policy: Policy, script: Path | None) -> View | None:
     if config["algo"] not in AGENTS:
         return None
     checkpoint = policy.file.with_name("checkpoint.pt")
-    stored = read_networks(checkpoint)
+    stored = read_checkpoint(checkpoint)
+    if stored["format"] == 1:
+        config = formats.translated(config)
+        stored = new_checkpoint(config, stored, [])
     module = import_script(script or SCRIPTS[config["algo"]])
     args = module.Args(**{name: config[name] for name in vars(module.Args()) if name in config})
-    args.device, args.compile = "cpu", False
+    args.device, args.compile, args.bf16 = "cpu", False, False
     shape = input_shape(policy.file)
     actions = network(policy.file)(torch.zeros(1, *shape, dtype=torch.uint8)).shape[1]
     try:
         agent = getattr(module, AGENTS[config["algo"]])(shape[-1], actions, args)
-        agent.load_state_dict(stored)
+        agent.load_state_dict(stored["networks"])
     except (AttributeError, TypeError, RuntimeError) as error:
         raise UserError(f"The mask in {checkpoint} does not fit {module.__file__}. {NO_MASK}") from error
     agent.eval().requires_grad_(False)
@@ -76,7 +82,7 @@ def baseline_mask(policy: Policy, script: Path | None) -> View | None:
 
 def learned_mask(checkpoint: Path, config: dict[str, Any], script: Path | None) -> View:
     """EAGLE's mask, as its network gives it. That network is no part of the policy, so it comes from the checkpoint."""
-    stored = read_networks(checkpoint)
+    stored = read_checkpoint(checkpoint)["networks"]
     if script is None and config["algo"] not in SCRIPTS:
         print(f"The mask is computed by eagle.py's code. If {config['algo']}.py changes that, give it with --script.")
     module = import_script(script or SCRIPTS["eagle"])
@@ -91,7 +97,8 @@ def learned_mask(checkpoint: Path, config: dict[str, Any], script: Path | None) 
     model.eval().requires_grad_(False)
 
     def view(pixels: np.ndarray) -> np.ndarray:
-        mask = model(torch.as_tensor(pixels[None, -3:]) / 255)
+        frame = torch.as_tensor(pixels[None, -3:]) / 255
+        mask = model(F.interpolate(frame, config.get("mask_size", frame.shape[2:]), mode="bilinear", antialias=True))
         return as_picture(F.interpolate(mask, pixels.shape[1:], mode="bilinear")[0, 0])
 
     return view
@@ -119,20 +126,41 @@ class Saliency:
                 self.network.graph.erase_node(node)
         self.network.recompile()
 
-    def of(self, pixels: np.ndarray) -> np.ndarray:
-        """float (H, W)."""
+    def of(self, pixels: np.ndarray, call: Callable[[torch.Tensor], torch.Tensor] | None = None) -> np.ndarray:
+        """float (H, W). `call` stands for the network, where that takes more than these pixels."""
         images = torch.as_tensor(pixels[None]).float().requires_grad_()
         try:
-            action = self.network(images.clone())[0]  # a policy may scale its input in place
+            action = (call or self.network)(images.clone())[0]  # a policy may scale its input in place
             rows = [torch.autograd.grad(value, images, retain_graph=True)[0] for value in action]
         except RuntimeError as error:
             raise UserError("This policy has no gradient with respect to its pixels. Add --no-saliency.") from error
         return torch.cat(rows).nan_to_num(0, 0, 0).norm(dim=(0, 1)).numpy()
 
-    def __call__(self, pixels: np.ndarray) -> np.ndarray:
+    def __call__(self, pixels: np.ndarray, call: Any = None) -> np.ndarray:
         """A heat map over the darkened frame, scaled to each frame's own largest value."""
-        saliency = cv2.GaussianBlur(self.of(pixels), (0, 0), sigmaX=1)
+        saliency = cv2.GaussianBlur(self.of(pixels, call), (0, 0), sigmaX=1)
         heat = (255 * (saliency / max(saliency.max(), 1e-30))).astype(np.uint8)
         colours = cv2.applyColorMap(heat, cv2.COLORMAP_INFERNO)[..., ::-1]
         grey = newest_frame(pixels).mean(axis=2, keepdims=True)
         return (colours + 0.25 * grey).clip(0, 255).astype(np.uint8)
+
+
+def for_each_camera(policy: Policy, views: dict[str, View]) -> dict[str, View]:
+    """The same views of a robot's observation, camera by camera. Saliency is that of a chunk's first action."""
+
+    def picture(view: View, index: int, obs: dict[str, Any]) -> np.ndarray:
+        pixels = obs["frames"][index].transpose(2, 0, 1)
+        if not isinstance(view, Saliency):
+            return view(pixels)
+        frames, joints = policy.inputs(obs)
+
+        def first_action(images: torch.Tensor) -> torch.Tensor:
+            return view.network([*frames[:index], images.movedim(1, 3), *frames[index + 1 :]], joints)[:, 0]
+
+        return view(pixels, first_action)
+
+    return {
+        f"{camera} {name}": functools.partial(picture, view, index)
+        for index, camera in enumerate(policy.cameras)
+        for name, view in views.items()
+    }

@@ -128,9 +128,12 @@ def measure(name: str, flags: list[str], device: str, least: int, seconds: float
 
 @torch.no_grad()
 def mask_seconds(subject: Subject) -> float | None:
-    """Of one observation's mask, in a batch of 32, if the agent makes one."""
+    """Of one observation's mask, in a batch of 32, if the agent makes one. SAM gets a single frame."""
     agent = subject.agent
-    if not hasattr(agent, "shown_mask"):
+    if not hasattr(agent, "shown_mask") or getattr(agent.args, "method", "vai") not in ("sgqn", "vai"):
         return None
-    shape = 32, 3 * agent.args.frame_stack, SIZE, SIZE
+    if subject.name == "sam_expert":
+        segment = sys.modules[type(agent).__module__].load_sam(agent.args)  # the updates had a stand-in
+        return median_time(segment, torch.randint(256, (1, 3, SIZE, SIZE)).byte().numpy())
+    shape = 32, 3 * agent.args.frame_stack, *[agent.args.image_size or SIZE] * 2
     return median_time(agent.eval().shown_mask, torch.randint(256, shape, device=subject.device).byte()) / 32

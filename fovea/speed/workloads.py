@@ -11,8 +11,9 @@ from unittest import mock
 import numpy as np
 
 # An early start and a short wait for every later stage. A script gets those that it has flags for.
-BRIEF = dict(num_envs=1, start_steps=8, buffer_size=1000, overlay_count=64, eval_every=0, eval_modes=("train",))
-BRIEF |= dict(mask_steps=12, stable_steps=0, random_steps=64, stage_updates=2, images=4, tasks=("walker_walk",))
+BRIEF: dict[str, Any] = dict(num_envs=1, start_steps=8, buffer_size=1000, overlay_count=64, eval_every=0)
+BRIEF |= dict(eval_modes=("train",), mask_steps=12, stable_steps=0, random_steps=64, stage_updates=2)
+BRIEF |= dict(images=4, tasks=("walker_walk",))
 
 
 class Enough(Exception):
@@ -20,7 +21,8 @@ class Enough(Exception):
 
 
 def brief(args: Any, **changes: Any) -> Any:
-    return replace(args, **{name: value for name, value in (BRIEF | changes).items() if hasattr(args, name)})
+    changes = BRIEF | ({} if args.env else {"eval_modes": None}) | changes  # demonstrations may have no task
+    return replace(args, **{name: value for name, value in changes.items() if hasattr(args, name)})
 
 
 def random_expert(run: Any) -> Callable[[np.ndarray], np.ndarray]:
@@ -28,8 +30,12 @@ def random_expert(run: Any) -> Callable[[np.ndarray], np.ndarray]:
     return lambda states: rng.uniform(-1, 1, (len(states), actions)).astype(np.float32)
 
 
-def bright_pixels(run: Any, size: int) -> Callable[[np.ndarray], np.ndarray]:
+def bright_pixels(*inputs: Any) -> Callable[[np.ndarray], np.ndarray]:
     return lambda frames: frames[:, 0] > 128
+
+
+STAND_INS: dict[str, Any] = dict(load_expert=random_expert, load_segmenter=bright_pixels, load_sam=bright_pixels)
+STAND_INS |= dict(load_masker=lambda *inputs: None)  # it keeps its random weights
 
 
 def each_update(script: ModuleType, args: Any, around: Callable[[], contextlib.AbstractContextManager]) -> None:
@@ -45,7 +51,7 @@ def each_update(script: ModuleType, args: Any, around: Callable[[], contextlib.A
 
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(script.Run, loop, watched))
-        for name, stand_in in ("load_expert", random_expert), ("load_segmenter", bright_pixels):
+        for name, stand_in in STAND_INS.items():
             if hasattr(script, name):
                 stack.enter_context(mock.patch.object(script, name, stand_in))
         with contextlib.suppress(Enough):
