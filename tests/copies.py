@@ -8,9 +8,8 @@ import ast
 import sys
 from pathlib import Path
 
-from fovea.scripts import OFFLINE, SCRIPTS
-
 from envs import files
+from fovea.scripts import OFFLINE, SCRIPTS
 
 ROOT = Path(__file__).parent.parent
 MAY_DIFFER = {"Args", "PRESETS", "FREE", "RANGES", "main", "make_envs", "sample_batch", "strong_view"}

@@ -2,14 +2,16 @@
 
 import csv
 import json
+import re
 import shutil
 
 import numpy as np
 import pytest
 from conftest import ROOT
+
 from fovea.report import command as report
 
-RESULTS = ROOT / "benchmark/results"
+RESULTS = ROOT / "results"
 FIVE = ["ball_in_cup_catch", "cartpole_swingup", "finger_spin", "walker_stand", "walker_walk"]
 
 
@@ -24,15 +26,12 @@ def tables(page, heading):
     return found
 
 
-@pytest.mark.parametrize(
-    "page",
-    sorted(page.name for page in (ROOT / "docs").glob("*.md") if "\n<!-- report.py benchmark" in page.read_text()),
-)
+@pytest.mark.parametrize("page", ["README.md", "docs/results.md"])
 def test_generated_tables_are_current(page, tmp_path, monkeypatch):
-    shutil.copy(ROOT / "docs" / page, copy := tmp_path / page)
+    shutil.copy(ROOT / page, copy := tmp_path / "page.md")
     monkeypatch.chdir(ROOT)
     report.main(report.Args((), refresh=(copy,)))
-    assert copy.read_text() == (ROOT / "docs" / page).read_text(), f"run: fovea report --refresh docs/{page}"
+    assert copy.read_text() == (ROOT / page).read_text(), f"run: fovea report --refresh {page}"
 
 
 def scores(run):
@@ -44,7 +43,7 @@ def seed(run):
 
 
 def test_ablations_are_those_of_the_results_files():
-    for row in tables("ablations.md", "Change"):
+    for row in tables("results.md", "Change"):
         name = f"eagle_{row['Task']}"
         robot = row["Task"].startswith("rmdb_")
         changed = f"ablations/{name}_{row['Run']}"
@@ -59,24 +58,30 @@ def test_ablations_are_those_of_the_results_files():
 
 
 def test_means_over_tasks_are_those_of_the_results_files():
-    for row in tables("results_redraw.md", "Mean of"):
+    for row in tables("results.md", "Mean of"):
         tasks = {"five": FIVE, "seven": [*FIVE, "cheetah_run", "finger_turn_easy"]}[row["Tasks"]]
-        seeds = [
-            [*RESULTS.glob(f"dmcgb/eagle_redraw/eagle_{task}*"), *RESULTS.glob(f"other/eagle_{task}_again")]
-            for task in tasks
-        ]
+        seeds = [RESULTS.glob(f"dmcgb/eagle_redraw/eagle_{task}*") for task in tasks]
         found = [[scores(run).get(row["Mean of"]) for run in runs] for runs in seeds]
         means = [np.mean([np.mean(score["returns"]) for score in task if score]) for task in found]
-        assert row["Measured"] == f"{np.mean(means):.0f}"
+        assert row["Measured, with one environment"] == f"{np.mean(means):.0f}"
 
 
-@pytest.mark.parametrize("page", ["results.md", "results_redraw.md", "manipulation.md"])
-def test_published_figures_are_those_of_the_papers(page):
-    with (ROOT / "benchmark/fovea/report/published.csv").open() as file:
+def test_published_figures_are_those_of_the_papers():
+    with (ROOT / "fovea/report/published.csv").open() as file:
         printed = {
             (row["method"], row["task"], row["mode"], f"{row['mean']} ± {row['spread']}".removesuffix(" ± "))
             for row in csv.DictReader(file)
         }
-    for row in tables(page, "Published"):
+    for row in tables("results.md", "Published"):
         (_, method), (_, task), *cells = row.items()
         assert {(method, task, mode, cell) for mode, cell in cells if cell != "–"} <= printed
+
+
+def test_every_link_between_pages_leads_somewhere():
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists(), f"{page.name}: {file}"
+            if anchor:
+                headings = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
+                assert anchor in {re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings}, (page, anchor)

@@ -387,11 +387,3 @@ def test_a_mistake_in_one_page_changes_no_page(text):
     with pytest.raises(UserError):
         report.main(report.Args((), refresh=(Path("good.md"), Path("bad.md"))))
     assert (Path("good.md").read_text(), Path("bad.md").read_text()) == (BLOCK, text)
-
-
-@pytest.mark.parametrize("page", ["README.md", "docs/results.md"])
-def test_the_published_tables_are_those_of_the_results_files(page, tmp_path, monkeypatch):
-    shutil.copy(ROOT / page, copy := tmp_path / "page.md")
-    monkeypatch.chdir(ROOT)
-    report.main(report.Args((), refresh=(copy,)))
-    assert copy.read_text() == (ROOT / page).read_text(), f"run: fovea report --refresh {page}"
