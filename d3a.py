@@ -255,7 +255,7 @@ def main(args: Args) -> None:
             for number in run.updates(backlog=args.start_steps // args.update_every):
                 batch = sample_batch(replay, step, args)
                 aug = args.augs[torch.randint(len(args.augs), ())]
-                batch["whole"] = whole = AUGMENTATIONS[aug](batch["obs"], pictures)
+                batch["whole"] = whole = AUGMENTATIONS[aug](batch["obs"], pictures).contiguous()
                 batch["masked"] = torch.where(batch["mask"], random_conv(batch["obs"]), whole)
                 losses = update_critic(batch)
                 losses[f"distance_{aug}"] = losses.pop("distance")  # Figure 2
@@ -505,7 +505,7 @@ def sample_batch(replay: "Replay", step: int, args: Args) -> Tensors:
     next_obs = random_shift(replay.get("frame", replay.stacks(last, args.frame_stack)))
     batch |= {"obs": obs.float() / 255, "next_obs": next_obs.float() / 255, "mask": mask.bool()}
     stable_steps = args.total_steps // 5 if args.stable_steps is None else args.stable_steps
-    batch["stable"] = torch.full((), step > stable_steps, device=args.device)
+    batch["stable"] = torch.full((), step >= stable_steps, device=args.device)
     return batch | {"lr": decayed_rate(step, args)}
 
 
@@ -618,7 +618,7 @@ def load_pictures(run: "Run", size: int, needed: bool = True) -> Tensor:
     args = run.args
     if not needed:
         if args.overlay_dir:
-            raise UserError("This run overlays no pictures. Leave out --overlay-dir, or see --aug.")
+            raise UserError("This run overlays no pictures. Leave out --overlay-dir.")
         return torch.empty(0)
     pictures, source = envs.load_pictures(args.overlay_dir, args.overlay_count, size, args.seed)
     run.config |= source

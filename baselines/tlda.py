@@ -594,7 +594,7 @@ def load_pictures(run: "Run", size: int, needed: bool = True) -> Tensor:
     args = run.args
     if not needed:
         if args.overlay_dir:
-            raise UserError("This run overlays no pictures. Leave out --overlay-dir, or see --aug.")
+            raise UserError("This run overlays no pictures. Leave out --overlay-dir.")
         return torch.empty(0)
     pictures, source = envs.load_pictures(args.overlay_dir, args.overlay_count, size, args.seed)
     run.config |= source

@@ -123,7 +123,7 @@ def robot_policy(file: Path, about: dict[str, Any], config: dict[str, Any], env:
     results = file.with_name("results.json")
     known = about | config | (files.read_json(results) if config and results.exists() else {})
     own = known.get("env") or about.get("env")
-    task = envs.find_task(env or own) if env or own else None
+    task = envs.find_task(name) if (name := env or own) else None
     if task and own not in (None, task.name):
         raise UserError(f"{file} is a policy for {own}. Leave out --env.")
     side = about["frame_shapes"][0][0]
@@ -154,11 +154,11 @@ def find(name: str, video_dir: str | None = None, env: str | None = None) -> Pol
         if key in config and about.get(key, config[key]) != config[key]:
             raise UserError(f"{file} has another {key} than the run in its folder. Move it to a folder of its own.")
     known = config | about
-    if about["input"] == "pixels" and "frame_stack" not in known:  # the first release stored neither
+    if about["input"] == "pixels" and "frame_stack" not in known:  # format 1 may have neither
         channels, known["image_size"], _ = input_shape(file)
         known["frame_stack"] = channels // 3
     if "camera" not in known and envs.find_task(known["env"]).camera is not None:
-        known["camera"] = "0"  # the view of every policy before there was a choice
+        known["camera"] = "0"  # a file that names no camera looked through this one
     return Policy(
         file=file,
         run=file.parent if config else None,

@@ -72,7 +72,7 @@ class Run:
         return [self.scores[mode], *self.earlier.get(mode, [])] if mode in self.scores else []
 
     def origin(self, key: str) -> Any:
-        """What config.json records of the run's code, overlay or teacher. The first release recorded none."""
+        """What config.json records of the run's code, overlay or teacher. Format 1 may record none."""
         return self.config.get("origin", {}).get(key)
 
     @functools.cached_property

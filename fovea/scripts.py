@@ -18,8 +18,6 @@ BASELINES = ("drqv2", "rad", "pad", "soda", "sgqn", "tlda", "vai", "pieg", "sam_
 SCRIPTS = {name: ROOT / f"{name}.py" for name in NAMES}
 SCRIPTS |= {name: ROOT / "baselines" / f"{name}.py" for name in BASELINES}
 OFFLINE = ("segnet_pretrain", "eagle_act")  # they learn from a set, and a step of theirs is an update
-# The class of each agent whose mask takes the whole agent to compute.
-AGENTS = {"sgqn": "SAC", "tlda": "SAC", "vai": "SAC", "sam_expert": "SamExpert", "plus_expert": "PlusExpert"}
 SLOW_IMPORT = re.compile(r"(import|from) (torch|tensordict)\b")
 
 

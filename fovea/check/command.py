@@ -17,7 +17,7 @@ from envs.machine import cores, memory_limit
 from fovea import outputs
 from fovea.check import machine
 from fovea.check.trial import Trial
-from fovea.scripts import SCRIPTS
+from fovea.scripts import SCRIPTS, read_head
 
 TEACHERS = dict.fromkeys(("eagle", "eagle_redraw", "plus_expert", "sam_expert"), "drqv2_expert")
 TEACHERS |= dict.fromkeys(("dda", "d3a"), "segnet_pretrain")
@@ -50,11 +50,14 @@ def make_trials(args: Args, device: str, preset: str, root: Path) -> tuple[list[
         **{"expert": root / "drqv2_expert", "segmenter": root / "segnet_pretrain"},
     }
     wanted = [name for name in CHOICES if name in args.scripts or name in map(TEACHERS.get, args.scripts)]
-    trials = [Trial(name, settings, args.updates, root) for name in wanted if name != "eagle_act"]
+    # The students share one expert, and so its action repeat.
+    repeat = read_head(SCRIPTS["drqv2_expert"]).preset(preset, str(settings["env"]))["action_repeat"]
+    own: dict[str, dict[str, Any]]
+    own = {name: {"action_repeat": repeat} for name in TEACHERS if TEACHERS[name] == "drqv2_expert"}
     if "eagle_act" in wanted:  # random weights are as fast as pretrained ones, and need no download
         demos.check_extra()
-        own = {"data": demos.record_random(root / "demos"), "env": "rmdb_reach", "weights": None}
-        trials.append(Trial("eagle_act", settings | own, args.updates, root))
+        own["eagle_act"] = {"data": demos.record_random(root / "demos"), "env": "rmdb_reach", "weights": None}
+    trials = [Trial(name, settings | own.get(name, {}), args.updates, root) for name in wanted]
     teachers = [trial for trial in trials if trial.script in TEACHERS.values()]
     return teachers, [trial for trial in trials if trial not in teachers]
 

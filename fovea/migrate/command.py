@@ -55,7 +55,7 @@ def new_config(folder: Path, config: Config) -> Config:
     if (folder / "wandb.json").exists():
         config["id"] = files.read_json(folder / "wandb.json")["id"]
     if "frame_stack" in config and "camera" not in config and envs.find_task(config["env"]).camera:
-        config["camera"] = "0"  # the view of every run before there was a choice
+        config["camera"] = "0"  # a run that names no camera looked through this one
     for name, copy in ("expert_sha1", "drqv2_expert.pt2"), ("segmenter_sha1", "segnet_pretrain.pt2"):
         if name not in config and (folder / copy).exists():
             config[name] = origins.file_hash(folder / copy)

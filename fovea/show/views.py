@@ -18,7 +18,7 @@ from envs.own.labelling import find_program
 from fovea import formats
 from fovea.migrate.command import new_checkpoint
 from fovea.policy import Policy, input_shape, network, program
-from fovea.scripts import AGENTS, SCRIPTS
+from fovea.scripts import SCRIPTS
 
 View = Callable[[Any], np.ndarray]  # to uint8 RGB (H, W, 3)
 NO_MASK = "Give the run's script with --script, or add --no-mask."
@@ -44,7 +44,8 @@ def mask_view(policy: Policy, script: Path | None) -> View | None:
         return lambda pixels: as_picture(segmenter(torch.as_tensor(pixels[None, -3:]))[0])
     if config.get("mask", True) and "mask_channels" in config:
         return learned_mask(policy.run / "checkpoint.pt", config, script)
-    if config.get("method", config["algo"]) in ("sgqn", "tlda", "vai", "sam_expert"):
+    method = config.get("method", config["algo"])
+    if method in ("sgqn", "tlda", "vai", "sam_expert") or (script and "method" not in config):
         return baseline_mask(policy, script)
     return None
 
@@ -59,20 +60,23 @@ def read_checkpoint(checkpoint: Path) -> dict[str, Any]:
 def baseline_mask(policy: Policy, script: Path | None) -> View | None:
     """These masks depend on the whole agent, which is rebuilt from the checkpoint."""
     config = policy.config
-    if config["algo"] not in AGENTS:
+    if not (script := script or SCRIPTS.get(config["algo"])):
+        return None
+    module = import_script(script)
+    kinds = [each for each in vars(module).values() if isinstance(each, type) and hasattr(each, "shown_mask")]
+    if not kinds:
         return None
     checkpoint = policy.file.with_name("checkpoint.pt")
     stored = read_checkpoint(checkpoint)
-    if stored["format"] == 1:
+    if stored["format"] == 1 and config["algo"] in SCRIPTS:
         config = formats.translated(config)
         stored = new_checkpoint(config, stored, [])
-    module = import_script(script or SCRIPTS[config["algo"]])
     args = module.Args(**{name: config[name] for name in vars(module.Args()) if name in config})
     args.device, args.compile, args.bf16 = "cpu", False, False
     shape = input_shape(policy.file)
     actions = network(policy.file)(torch.zeros(1, *shape, dtype=torch.uint8)).shape[1]
     try:
-        agent = getattr(module, AGENTS[config["algo"]])(shape[-1], actions, args)
+        agent = kinds[0](shape[-1], actions, args)
         agent.load_state_dict(stored["networks"])
     except (AttributeError, TypeError, RuntimeError) as error:
         raise UserError(f"The mask in {checkpoint} does not fit {module.__file__}. {NO_MASK}") from error
