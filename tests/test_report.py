@@ -6,13 +6,14 @@ import itertools
 import json
 import re
 import shutil
+import subprocess
 from pathlib import Path
 
 import markdown
 import numpy as np
 import pytest
 from conftest import ROOT
-from scipy.stats import trim_mean
+from scipy.stats import mannwhitneyu, trim_mean
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
@@ -20,7 +21,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from envs import UserError, origins
 from fovea.report import command as report
 from fovea.report import curves, published
-from fovea.report.tables import aggregate
+from fovea.report.tables import aggregate, improvement
 from fovea.scripts import SCRIPTS, read_head
 
 TOY = """
@@ -258,8 +259,8 @@ def test_names_stay_text(show):
         "'-2 <script>",
     )
     latex = Path("t.tex").read_text()
-    assert r"{[}1{]} \\ \textbackslash{}input\{x\}\%\textasciicircum{}\#;@A1" in latex
-    assert r"\$5 \textasciitilde{}\textbackslash{}\&" in latex and r"100 \\ (n=1, 1 ep)" in latex
+    assert r"{[}1{]} \textbackslash{}input\{x\}\%\textasciicircum{}\#;@A1" in latex
+    assert r"\$5 \textasciitilde{}\textbackslash{}\&" in latex and r"& 100" in latex
 
 
 def test_long_lists_of_settings_move_to_the_notes(show):
@@ -387,3 +388,50 @@ def test_a_mistake_in_one_page_changes_no_page(text):
     with pytest.raises(UserError):
         report.main(report.Args((), refresh=(Path("good.md"), Path("bad.md"))))
     assert (Path("good.md").read_text(), Path("bad.md").read_text()) == (BLOCK, text)
+
+
+def test_the_probability_of_improvement_is_mann_whitneys_averaged_over_tasks():
+    ours, theirs = [[1, 5, 3], [2, 2]], [[3, 0], [2, 9, 1, 1]]
+    wanted = np.mean([mannwhitneyu(x, y).statistic / len(x) / len(y) for x, y in zip(ours, theirs, strict=True)])
+    assert improvement(ours, theirs).probability == pytest.approx(wanted)
+    assert improvement([[2]], [[1, 3]]).interval is None
+    # One of our three seeds wins. All three draws are of it once in 27 times, which is more than the tail's 2.5%.
+    assert improvement([[0, 0, 9]], [[5, 5]]).interval == (0, 1)
+    assert improvement([[0, 0, 0, 9]], [[5, 5]]).interval == (0, 0.75)
+
+
+def compared(*flags):
+    for seed, (env, lead) in itertools.product((0, 1), [("a", 50), ("c", -5)]):
+        write([100 + 10 * seed], env, seed)
+        write([100 + 10 * seed + lead], env, seed, lr=0.5)
+    names = "--rename", "toy quick, lr=0.5", r"50% of $x_1 & {y}^\z"
+    report.cli(["runs", "--scripts", "toy.py", "--baseline", "toy quick", *names, *flags])
+
+
+def test_a_baseline_gives_each_column_its_probability_of_improvement_and_the_best_is_bold(capsys):
+    compared("--csv", "t.csv")
+    lines = [re.split(r"\s*\|\s*", line)[1:-1] for line in capsys.readouterr().out.splitlines()]
+    rows = {cells[0]: cells[1:] for cells in lines if cells}
+    assert rows["a"] == ["105 ± 7 (n=2, 1 ep)", "**155 ± 7 (n=2, 1 ep)**"] and rows["c"][0].startswith("**105")
+    assert rows["P(better)"] == ["–", r"0.62 \[0.50, 1.00\]"]  # the mean of 1 and a quarter
+    *_, row = csv.DictReader(Path("t.csv").read_text().splitlines())
+    assert (row["statistic"], row["value"], row["source"]) == ("improvement", "0.625", "against toy quick")
+    with pytest.raises(UserError, match="No column is named 'toy'"):
+        report.cli(["runs", "--baseline", "toy"])
+
+
+def test_the_latex_has_plain_cells_and_its_data_in_the_caption():
+    compared("--latex", "t.tex")
+    latex = Path("t.tex").read_text()
+    assert r"a & 105 $\pm$ 7 & \textbf{155 $\pm$ 7} \\" in latex
+    (caption,) = (line for line in latex.splitlines() if line.startswith(r"\caption"))
+    facts = "Test data: official", "training: generated", "seeds: 2; episodes a seed: 1"
+    assert all(fact in caption for fact in facts)
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="It needs pdflatex, as in texlive-latex-base.")
+def test_the_latex_compiles_with_no_package_and_fits_the_page():
+    compared("--latex", "t.tex")
+    Path("paper.tex").write_text(r"\documentclass{article}\begin{document}\input{t}\end{document}")
+    done = subprocess.run(["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "paper"], capture_output=True)
+    assert done.returncode == 0 and b"Overfull" not in done.stdout, done.stdout.decode()

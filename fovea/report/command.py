@@ -14,7 +14,7 @@ from envs.data.locations import expand
 from fovea import outputs
 from fovea.report import origins, pages, published, render
 from fovea.report.methods import Method, find_methods, group
-from fovea.report.tables import Table, add_published, make_tables
+from fovea.report.tables import Table, add_published, compare, make_tables
 from fovea.runs import Run, find_runs
 from fovea.scripts import SCRIPTS
 
@@ -31,6 +31,7 @@ class Args:
     published: tuple[str, ...] = ()  # methods of published.csv, or all, or none; by default those that were measured
     scripts: tuple[Path, ...] = ()  # the files of forked scripts, to read their presets and defaults from
     rename: dict[str, str] = field(default_factory=dict)  # pairs of a column's name and the one to show
+    baseline: str | None = None  # a column, against which the others get their probability of improvement
     latex: Path | None = None  # write the tables to this file as LaTeX
     csv: Path | None = None  # and to this one as CSV
     plot: Path | None = None  # draw learning curves in this .png, .pdf or .svg
@@ -109,6 +110,10 @@ def report(args: Args) -> str:
     scripts = SCRIPTS | {path.stem: path for path in args.scripts}
     methods, about = find_methods([run for run in runs if run.scores], scripts)
     rename(methods, args.rename)
+    if args.baseline not in (None, *(method.name for method in methods)):
+        raise UserError(f"No column is named {args.baseline!r}. They are: {'; '.join(m.name for m in methods)}.")
+    if args.baseline and args.compact:
+        raise UserError("--compact has no row for --baseline. Leave one of them out.")
     tables, twice = make_tables(methods, args.modes, args.returns)
     gaps = missing_seeds(tables, set(args.seeds) or {run.seed for run in runs})
     about += origins.code_notes(methods) + origins.demonstration_notes(methods) + origins.score_notes(tables)
@@ -118,6 +123,10 @@ def report(args: Args) -> str:
     figures = choose_published(args.published, {method.algo.lower() for method in methods})
     for table in tables:
         add_published(table, figures)
+        if args.baseline:
+            compare(table, args.baseline)
+            if len(table.improvements) < len(table.measured.keys() - {args.baseline}):
+                notes.append("A column is compared only if it and the baseline have all of a table's tasks.")
         if len(table.tasks) > 1 and len(table.aggregates) < len(table.measured):
             notes.append("A column that lacks some of a table's tasks has no mean or IQM. --tasks narrows the tables.")
     latex = args.latex and outputs.prepare(args.latex, flag="--latex")

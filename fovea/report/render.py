@@ -3,16 +3,20 @@
 import csv
 import io
 import re
-import textwrap
+from collections.abc import Callable
 from dataclasses import replace
 from statistics import fmean
 
-from fovea.report.tables import Cell, Table
+from fovea.report.tables import Table
 
 NONE = "–"
 LEGEND = (
-    "Measured cells: mean ± sample standard deviation over seeds (n seeds, episodes a seed). "
+    "Measured cells: mean ± sample standard deviation over seeds ({}). "
     "IQM: interquartile mean over tasks and seeds [95% stratified bootstrap interval, given two seeds on every task]."
+)
+IMPROVEMENT_LEGEND = (
+    "P(better): the probability that a seed beats one of {}, averaged over tasks "
+    "[95% stratified bootstrap interval, given two seeds on every task]."
 )
 PUBLISHED_LEGEND = "Published cells are as printed, from the papers' own budgets, environments and test data."
 LATEX = {char: "\\" + char for char in "&%$#_{}"} | {
@@ -28,8 +32,7 @@ def number(value: float, metric: str) -> str:
     return f"{value:.2f}" if metric == "success" else f"{value:.0f}"
 
 
-def episode_range(cell: Cell) -> str:
-    counts = [score.episodes for score in cell.scores]
+def span(counts: list[int]) -> str:
     return " to ".join(map(str, sorted({min(counts), max(counts)})))
 
 
@@ -37,30 +40,51 @@ def title(table: Table) -> str:
     return f"{table.mode}: {'success rate' if table.metric == 'success' else 'return'}. Test data: {table.data}"
 
 
-def grid(table: Table) -> list[list[str]]:
-    """The table's rows as plain text, the header first."""
+def interval(ends: tuple[float, float] | None, metric: str) -> str:
+    return f" [{', '.join(number(end, metric) for end in ends)}]" if ends else ""
+
+
+def grid(table: Table, counts: bool = True) -> list[list[str]]:
+    """The table's rows as plain text, the header first. A row that would be empty is left out."""
     tasks, metric = table.tasks, table.metric
-    columns = [["task", *tasks, "Mean", "IQM"]]
+    columns = [["task", *tasks, "Mean", "IQM", "P(better)"]]
     for name, cells in table.measured.items():
         texts = {}
         for task, cell in cells.items():
             spread = "" if cell.sd is None else f" ± {number(cell.sd, metric)}"
-            texts[task] = f"{number(cell.mean, metric)}{spread} (n={len(cell.values)}, {episode_range(cell)} ep)"
-        totals = [NONE, NONE]
+            sizes = f" (n={len(cell.values)}, {span(cell.episodes)} ep)" if counts else ""
+            texts[task] = number(cell.mean, metric) + spread + sizes
+        totals = [NONE, NONE, NONE]
         if total := table.aggregates.get(name):
-            interval = f" [{', '.join(number(end, metric) for end in total.interval)}]" if total.interval else ""
-            totals = [number(total.mean, metric), number(total.iqm, metric) + interval]
+            totals[:2] = number(total.mean, metric), number(total.iqm, metric) + interval(total.interval, metric)
+        if gain := table.improvements.get(name):
+            totals[2] = number(gain.probability, "success") + interval(gain.interval, "success")
         columns.append([name, *(texts.get(task, NONE) for task in tasks), *totals])
     for name, rows in table.published.items():
         texts = {task: row["mean"] + (row["spread"] and f" ± {row['spread']}") for task, row in rows.items()}
         mean = number(fmean(float(row["mean"]) for row in rows.values()), metric) if len(rows) == len(tasks) else NONE
-        columns.append([name, *(texts.get(task, NONE) for task in tasks), mean, NONE])
-    return [list(row) for row in zip(*columns, strict=True)][: None if table.aggregates else -2]
+        columns.append([name, *(texts.get(task, NONE) for task in tasks), mean, NONE, NONE])
+    *scores, mean_row, iqm_row, gain_row = (list(row) for row in zip(*columns, strict=True))
+    return scores + [mean_row, iqm_row] * bool(table.aggregates) + [gain_row] * bool(table.improvements)
 
 
-def legend(tables: list[Table]) -> str:
+def with_best(table: Table, cells: list[list[str]], escape: Callable[[str], str], bold: str) -> list[list[str]]:
+    """Escapes the cells, and in each row of scores sets the highest measured one in `bold`, if it has a rival."""
+    rows = [[escape(text) for text in row] for row in cells]
+    for index in range(1, len(cells) - bool(table.improvements)):
+        measured = enumerate(cells[index][1 : 1 + len(table.measured)], 1)
+        values = {place: float(text.split()[0]) for place, text in measured if text != NONE}  # as they are printed
+        for place in values if len(values) > 1 else ():
+            if values[place] == max(values.values()):
+                rows[index][place] = bold % rows[index][place]
+    return rows
+
+
+def legend(tables: list[Table], counts: str = "n seeds, episodes a seed") -> str:
     text = LEGEND if any(table.aggregates for table in tables) else LEGEND.partition(" IQM")[0]
-    return f"{text} {PUBLISHED_LEGEND}" if any(table.published for table in tables) else text
+    parts = [text.format(counts)]
+    parts += {IMPROVEMENT_LEGEND.format(table.baseline) for table in tables if table.improvements}
+    return " ".join(parts + [PUBLISHED_LEGEND] * any(table.published for table in tables))
 
 
 def one_line(text: str) -> str:
@@ -73,20 +97,26 @@ def markdown_text(text: str) -> str:
     return re.sub(r"[&<>~$]|:(?=//)", lambda found: f"&#{ord(found[0])};", text)
 
 
-def markdown_table(cells: list[list[str]]) -> str:
+def markdown_table(cells: list[list[str]], table: Table | None = None) -> str:
+    """The best scores are bold in a `table` that has a baseline."""
     rows = [[markdown_text(text) for text in row] for row in cells]
+    if table and table.baseline:
+        rows = with_best(table, cells, markdown_text, "**%s**")
     rows.insert(1, ["---"] * len(rows[0]))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows)
 
 
 def with_notes(blocks: list[str], tables: list[Table], notes: list[str]) -> str:
-    blocks = [*blocks, legend(tables) if tables else "", "\n".join(f"- {markdown_text(note)}" for note in notes)]
+    key = legend(tables) if tables else ""
+    for name in {table.baseline for table in tables if table.baseline}:
+        key = key.replace(f"one of {name},", f"one of {markdown_text(name)},")
+    blocks = [*blocks, key, "\n".join(f"- {markdown_text(note)}" for note in notes)]
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
 def markdown(tables: list[Table], notes: list[str]) -> str:
-    blocks = [f"### {markdown_text(title(table))}\n\n{markdown_table(grid(table))}" for table in tables]
+    blocks = [f"### {markdown_text(title(table))}\n\n{markdown_table(grid(table), table)}" for table in tables]
     return with_notes(blocks, tables, notes)
 
 
@@ -116,26 +146,30 @@ def latex_text(text: str) -> str:
     return one_line(text).translate(str.maketrans(LATEX))
 
 
-def latex_cell(text: str) -> str:
-    """Long names, and a score's counts, go on further lines, so that a few columns fit a page."""
-    parts = re.split(r" (?=\(n=)", one_line(text))
-    lines = [line for part in parts for line in textwrap.wrap(part, 18, break_long_words=False, break_on_hyphens=False)]
-    stacked = r" \\ ".join(map(latex_text, lines))
-    return rf"\begin{{tabular}}[t]{{@{{}}c@{{}}}}{stacked}\end{{tabular}}" if len(lines) > 1 else stacked
+def caption(table: Table) -> str:
+    """All that a reader needs to weigh the scores: their data in testing and in training, their counts and caveats."""
+    cells = [cell for column in table.measured.values() for cell in column.values()]
+    runs = [run for cell in cells for run in cell.runs]
+    seeds = span([len(cell.values) for cell in cells])
+    episodes = span([count for cell in cells for count in cell.episodes])
+    parts = [f"{title(table)}."]
+    if pictures := sorted({str(run.config["overlay"]) for run in runs if run.config.get("overlay")}):
+        parts.append(f"Overlay pictures in training: {'; '.join(pictures)}.")
+    parts.append(legend([table], f"seeds: {seeds}; episodes a seed: {episodes}"))
+    return " ".join(parts + sorted({caveat for run in runs for caveat in run.caveats}))
 
 
 def latex(tables: list[Table], notes: list[str]) -> str:
     """Floats that need no package. A vertical rule sets the published columns apart; the notes are comments."""
     lines = [f"% {one_line(note)}" for note in notes]
     for table in tables:
-        head, *rows = (" & ".join(map(latex_cell, row)) + r" \\" for row in grid(table))
+        (corner, *names), *scores = with_best(table, grid(table, counts=False), latex_text, r"\textbf{%s}")
+        width = min(0.2, 0.75 / len(names) - 0.035)  # long names wrap, so that the table fits the page
+        names = [rf"\parbox[b]{{{max(width, 0.05):.2f}\linewidth}}{{\centering {name}}}" for name in names]
+        head, *rows = (" & ".join(row) + r" \\" for row in [[corner, *names], *scores])
         body, totals = rows[: len(table.tasks)], rows[len(table.tasks) :]
         shape = "l" + "c" * len(table.measured) + "|" * bool(table.published) + "c" * len(table.published)
-        lines += [
-            r"\begin{table}",
-            r"\centering\small",
-            rf"\caption{{{latex_text(f'{title(table)}. {legend([table])}')}}}",
-        ]
+        lines += [r"\begin{table}", r"\centering\small", rf"\caption{{{latex_text(caption(table))}}}"]
         lines += [rf"\begin{{tabular}}{{{shape}}}", r"\hline", head, r"\hline", *body, r"\hline"]
         lines += [*totals, *[r"\hline"] * bool(totals), r"\end{tabular}", r"\end{table}", ""]
     return "\n".join(lines)
@@ -162,12 +196,16 @@ def csv_text(tables: list[Table]) -> str:
         for name, cells in table.measured.items():
             for task, cell in sorted(cells.items()):
                 counts = {"n": len(cell.runs), "seeds": " ".join(str(run.seed) for run in cell.runs)}
-                more = {"spread": cell.sd, "episodes": episode_range(cell), **counts}
+                more = {"spread": cell.sd, "episodes": span(cell.episodes), **counts}
                 write(table, "measured", name, task, "mean", cell.mean, **more)
             if total := table.aggregates.get(name):
                 low, high = total.interval or (None, None)
                 write(table, "measured", name, "all", "mean", total.mean)
                 write(table, "measured", name, "all", "iqm", total.iqm, low=low, high=high)
+            if gain := table.improvements.get(name):
+                low, high = gain.interval or (None, None)
+                more = {"low": low, "high": high, "source": spreadsheet_text(f"against {table.baseline}")}
+                write(table, "measured", name, "all", "improvement", gain.probability, **more)
         for rows in table.published.values():
             for task, row in sorted(rows.items()):
                 source = f"{row['paper']} paper, {row['table']}"

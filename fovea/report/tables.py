@@ -1,5 +1,6 @@
 """Turns methods into tables of numbers: means over seeds, aggregates over tasks, and the papers' figures."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from statistics import fmean, stdev
 
@@ -21,6 +22,10 @@ class Cell:
     scores: list[Score]
 
     @property
+    def episodes(self) -> list[int]:
+        return [score.episodes for score in self.scores]
+
+    @property
     def mean(self) -> float:
         return fmean(self.values)
 
@@ -37,6 +42,12 @@ class Aggregate:
 
 
 @dataclass
+class Improvement:
+    probability: float
+    interval: tuple[float, float] | None
+
+
+@dataclass
 class Table:
     """One mode on one set of test data. Columns map tasks to cells."""
 
@@ -46,6 +57,8 @@ class Table:
     measured: dict[str, dict[str, Cell]] = field(default_factory=dict)
     published: dict[str, dict[str, dict[str, str]]] = field(default_factory=dict)  # rows of published.csv
     aggregates: dict[str, Aggregate] = field(default_factory=dict)  # of the measured columns that have every task
+    baseline: str | None = None
+    improvements: dict[str, Improvement] = field(default_factory=dict)  # over the baseline
 
     @property
     def tasks(self) -> list[str]:
@@ -71,6 +84,32 @@ def aggregate(tasks: list[list[float]]) -> Aggregate:
         low, high = np.percentile(iqm([rng.choice(task, (RESAMPLES, len(task))) for task in tasks]), [2.5, 97.5])
         interval = float(low), float(high)
     return Aggregate(fmean(map(fmean, tasks)), float(iqm([np.array(task) for task in tasks])), interval)
+
+
+def improvement(ours: list[list[float]], theirs: list[list[float]]) -> Improvement:
+    """How often one of our seeds beats one of theirs, a tie counting half, averaged over tasks (Agarwal et al., 2021).
+
+    The interval is the 95% percentile bootstrap, drawing each side's seeds anew within each task.
+    """
+
+    def probability(draw: Callable[[list[float]], np.ndarray]) -> np.ndarray:
+        leads = [draw(x)[..., :, None] - draw(y)[..., None, :] for x, y in zip(ours, theirs, strict=True)]
+        return np.mean([(np.sign(lead).mean(axis=(-2, -1)) + 1) / 2 for lead in leads], axis=0)
+
+    interval, rng = None, np.random.default_rng(0)
+    if min(map(len, ours + theirs)) > 1:
+        low, high = np.percentile(probability(lambda seeds: rng.choice(seeds, (RESAMPLES, len(seeds)))), [2.5, 97.5])
+        interval = float(low), float(high)
+    return Improvement(float(probability(np.array)), interval)
+
+
+def compare(table: Table, baseline: str) -> None:
+    """Like the aggregates, this is only for the columns that have all of the table's tasks."""
+    whole = {name: column for name, column in table.measured.items() if len(column) == len(table.tasks)}
+    scores = {name: [column[task].values for task in table.tasks] for name, column in whole.items()}
+    table.baseline = baseline
+    if theirs := scores.pop(baseline, None):
+        table.improvements = {name: improvement(ours, theirs) for name, ours in scores.items()}
 
 
 def benchmark_of(task: str) -> str:
