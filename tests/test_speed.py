@@ -84,7 +84,7 @@ def test_bf16_changes_the_losses_a_little_and_leaves_the_weights_in_float32(name
 
 
 def test_the_benchmark_counts_an_updates_operations():
-    flags = "--preset smoke --total-steps 100 --action-repeat 1"
+    flags = "--preset smoke --action-repeat 1"
     row = measure("drqv2_expert", flags.split(), "cpu", least=2, seconds=0, compile=False)
     actor, critic = (24 * 50 + 50 * 32 + 32 * 32 + 32 * 6), (24 * 50 + 2 * (56 * 32 + 32 * 32 + 32))
     forward = 2 * 8 * (2 * actor + 3 * critic) / 1e9  # a backward pass costs one to two forward passes more

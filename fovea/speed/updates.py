@@ -1,6 +1,7 @@
 """Times a script's updates within its own loop, beside the machine's matrix-product rate."""
 
 import contextlib
+import functools
 import importlib
 import io
 import itertools
@@ -56,7 +57,7 @@ class Subject:
                         update()
             return
         script = importlib.import_module(module_name(self.name))
-        args = brief(script.parse_args([*self.flags, "--device", self.device]), **switches)
+        args = brief(script.parse_args([*self.flags, "--device", self.device]), total_steps=10**6, **switches)
         if script.prepare(args) != args:
             raise UserError("This machine cannot do that. Leave out --compile or --bf16.")
         graphed = script.graphed
@@ -71,7 +72,8 @@ class Subject:
 
             return call
 
-        with mock.patch.object(script, "graphed", watched), contextlib.redirect_stdout(io.StringIO()):
+        no_bar = functools.partial(script.tqdm, disable=True)
+        with mock.patch.multiple(script, graphed=watched, tqdm=no_bar), contextlib.redirect_stdout(io.StringIO()):
             each_update(script, args, around)
 
 
