@@ -97,7 +97,8 @@ def test_three_updates_have_the_losses_of_the_release(variant, monkeypatch):
     monkeypatch.setattr(sam_expert, "load_sam", lambda _: lambda frames: frames[:, 0] > 128)
     monkeypatch.setattr(plus_expert, "load_masker", lambda *_: None)
     flags = "--preset", "smoke", "--env", "cartpole_swingup", "--lr", "1e-3", *flags
-    updates.calls(name, *flags, count=3, hidden_dim=32, mask_batch_size=3, start_steps=1, update_every=1)
+    sizes = dict(image_size=48, hidden_dim=32, mask_batch_size=3, start_steps=1, update_every=1)
+    updates.calls(name, *flags, count=3, **sizes)
     for losses, wanted in zip(found, RELEASED[variant], strict=True):
         assert {key: losses[key].item() for key in wanted} == pytest.approx(wanted, rel=1e-4, abs=1e-5)
 
