@@ -240,7 +240,7 @@ def test_the_exported_policy_takes_raw_frames_and_has_the_reported_error(finishe
     assert (finished.dir / "masks.png").exists() and (finished.dir / "panel.png").exists()
     (run,), notes = find_runs([finished.dir])
     assert run.finished and not notes
-    with pytest.raises(UserError, match=r"run its eagle_act\.py command again"):
+    with pytest.raises(UserError, match="names no simulated task"):
         evaluate.cli([str(finished.dir)])
 
 
@@ -265,7 +265,7 @@ def test_a_finished_run_is_found_after_its_set_has_moved_and_keeps_its_policys_e
     with pytest.raises(UserError, match="has another data_sha1"):
         train(eagle_act, "--data", sets.aloha(Path("other")), "--run-dir", folder)
     (folder / "checkpoint.pt").unlink()
-    with pytest.raises(UserError, match="a policy and no checkpoint"):
+    with pytest.raises(UserError, match="cannot remake"):
         train(eagle_act, "--run-dir", folder)
 
 
