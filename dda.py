@@ -23,7 +23,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal, cast, get_args
@@ -52,6 +52,7 @@ class Args:
     """DDA. A flag overrides the preset."""
 
     env: str = "walker_walk"  # task, as listed by `python -m envs list`, or a gymnasium id
+    env_kwargs: dict[str, str] = field(default_factory=dict)  # for a gymnasium id: KEY VALUE ...
     seed: int = 0  # seeds the networks, the episodes and every random draw
     preset: Literal["auto", "paper", "quick", "smoke"] = "auto"  # auto: paper on a GPU, else quick
     device: str = "auto"  # cpu, cuda or cuda:N
@@ -256,7 +257,7 @@ def main(args: Args) -> None:
             for mode in args.eval_modes if run.due(args.eval_every) else ():
                 run.log_score(f"eval_{mode}", evaluate(policy, env, mode, episodes=2))
 
-        run.export(policy, "pixels")
+        run.export(policy)
         run.results["mask"], run.results["caveats"] = envs.score_mask(
             lambda x: segment((255 * x).round())[:, None], lambda x: act(policy, x), env, "pixels"
         )
@@ -267,9 +268,9 @@ def main(args: Args) -> None:
 
 
 @torch.no_grad()
-def act(network: nn.Module, obs: np.ndarray) -> np.ndarray:
+def act(network: nn.Module, *inputs: np.ndarray) -> np.ndarray:
     device = next(network.parameters()).device
-    return network.eval()(torch.from_numpy(obs).to(device)).cpu().numpy()
+    return network.eval()(*(torch.from_numpy(each).to(device) for each in inputs)).cpu().numpy()
 
 
 def evaluate(
@@ -281,8 +282,8 @@ def evaluate(
     with env.evaluation(mode, episodes, final=bool(film)) as test:
         obs, _ = test.reset()
         while not (test.done or STOP.is_set()):
-            seen = torch.from_numpy(obs.get("pixels", obs["state"]))
-            obs, *_ = test.step(torch.cat([policy(each) for each in seen.split(1)]).numpy())
+            seen = [torch.from_numpy(obs[name]).split(1) for name in env.inputs]
+            obs, *_ = test.step(torch.cat(list(map(policy, *seen))).numpy())
         torch.set_num_threads(threads)
         return test.score(film)
 
@@ -717,7 +718,7 @@ class Run(ExitStack):
     def open(self, args: Args) -> None:
         self.identity = {name: self.config[name] for name in sorted(self.config.keys() - FREE)}
         digest = hashlib.sha1(f"{self.identity}{CODE}".encode()).hexdigest()[:8]
-        name = re.sub("[:/]", "-", f"{args.env}_{args.preset}_seed{args.seed}_{digest}")
+        name = re.sub("[:/]", "-", f"{args.env[:150]}_{args.preset}_seed{args.seed}_{digest}")
         self.dir = Path(args.run_dir or f"runs/{NAME}/{name}").expanduser()
         self.checkpoint = self.dir / "checkpoint.pt"
         self.callback(files.lock(self.dir, wait=True).release)  # parallel runs may share an expert
@@ -838,16 +839,17 @@ class Run(ExitStack):
         torch.set_rng_state(state["rng"])
         return state["episodes"]
 
-    def export(self, policy: nn.Module, sees: str) -> None:
+    def export(self, policy: nn.Module) -> None:
         """For the CPU and any batch size, in a file that torch alone can load."""
         if (self.dir / "policy.pt2").exists():  # other runs know their teacher by its content
             return
-        batch = torch.from_numpy(self.env.reset()[0][sees][[0, 0]])  # a size of 1 would stay fixed
-        shapes = [{0: torch.export.Dim.DYNAMIC}]
-        program = torch.export.export(for_cpu(policy), (batch,), dynamic_shapes=shapes)
+        obs, names = self.env.reset()[0], self.env.inputs
+        batch = tuple(torch.from_numpy(obs[name][[0, 0]]) for name in names)  # 1 would stay fixed
+        shapes = [{0: torch.export.Dim.DYNAMIC}] * len(batch)
+        program = torch.export.export(for_cpu(policy), batch, dynamic_shapes=shapes)
         for node in program.graph.nodes:  # the rest would tie the file to this checkout
             node.meta = {key: node.meta[key] for key in node.meta if key == "val"}
-        about = json.dumps({"format": FORMAT, "input": sees, **self.identity})
+        about = json.dumps({"format": FORMAT, "input": names[0], "inputs": names, **self.identity})
         with files.replacing(self.dir / "policy.pt2") as file:
             torch.export.save(program, file, extra_files={"fovea.json": about})
 
@@ -864,6 +866,7 @@ class Run(ExitStack):
 
 def prepare(args: Args) -> Args:
     """Before any work: proves the device and the compiler, and seeds torch."""
+    args = replace(args, env=envs.find_task(args.env, args.env_kwargs).name, env_kwargs={})
     with blaming(f"--device {args.device} does not work", "Run `fovea check`, or use the cpu."):
         if args.device != "cpu":
             torch.cuda.set_device(torch.device(args.device).index or 0)
@@ -898,7 +901,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
     device = best if given.device == "auto" else given.device
     usual = stored.get("preset", "quick" if device == "cpu" else "paper")
     preset = usual if given.preset == "auto" else given.preset
-    task = envs.find_task(stored.get("env", given.env))
+    task = envs.find_task(stored.get("env", given.env), given.env_kwargs)
 
     values = asdict(Args())
     for pattern, row in PRESETS.items():
@@ -910,7 +913,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
     args = tyro.cli(Args, args=argv, default=Args(**values))
     check_ranges(args)
 
-    task = envs.find_task(args.env)
+    task = envs.find_task(args.env, args.env_kwargs)  # its name holds them from now on
     modes = tuple(dict.fromkeys(map(task.mode, args.eval_modes)))
     return replace(args, env=task.name, preset=preset, device=device, eval_modes=modes)
 

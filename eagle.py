@@ -25,7 +25,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal, cast
@@ -49,6 +49,7 @@ class Args:
     """EAGLE. A flag overrides the preset."""
 
     env: str = "walker_walk"  # task, as listed by `python -m envs list`, or a gymnasium id
+    env_kwargs: dict[str, str] = field(default_factory=dict)  # for a gymnasium id: KEY VALUE ...
     seed: int = 0  # seeds the networks, the episodes and every random draw
     preset: Literal["auto", "paper", "quick", "smoke"] = "auto"  # auto: paper on a GPU, else quick
     device: str = "auto"  # cpu, cuda or cuda:N
@@ -61,6 +62,7 @@ class Args:
     frame_stack: int = 3  # frames in an observation
     image_size: int | None = None  # side of a frame in pixels; by default the task's
     camera: str | None = None  # a camera's name or number; by default the task's
+    proprio: bool = False  # the student also gets the robot's own joints; the paper's does not
 
     # The student (Table 6, and DrQ-v2's where it is silent)
     total_steps: int = 500_000  # agent steps, over all environments
@@ -128,6 +130,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         action_repeat=1, frame_stack=1, lam=0.01, lam_scale=0.1, buffer_size=100_000,
         eval_modes=("train", "backgrounds", "scenarios")),
     "* *:*": dict(action_repeat=1),  # a gymnasium environment
+    "* *:Fetch*": dict(frame_stack=1, lam=0.01, lam_scale=0.3),  # as on RMDB
+    "* metaworld:*": dict(action_repeat=2, frame_stack=1, lam=0.01, lam_scale=0.3),
     "quick dogb_*": dict(action_repeat=4),
     "smoke rmdb_*": dict(action_repeat=5),
     "smoke dogb_*": dict(action_repeat=50),
@@ -145,12 +149,12 @@ SPARSITY_SCALE = 5.0
 
 
 class Eagle(nn.Module):
-    def __init__(self, size: int, action_dim: int, pictures: Tensor, args: Args) -> None:
+    def __init__(self, size: int, joints: int, actions: int, pictures: Tensor, args: Args) -> None:
         super().__init__()
         self.args = args
         self.pictures = pictures
-        self.student = Student(size, action_dim, args).apply(orthogonal_init)
-        self.mask_model = MaskModel(size, action_dim, args.mask_channels)
+        self.student = Student(size, joints, actions, args).apply(orthogonal_init)
+        self.mask_model = MaskModel(size, actions, args.mask_channels)
         self.to(args.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.optimizers = {"student": adam(self.student, args.lr)}
         self.optimizers["mask"] = adam(self.mask_model, args.mask_lr)
@@ -191,7 +195,7 @@ class Eagle(nn.Module):
 
     def student_losses(self, batch: Tensors) -> Tensors:
         _, _, augmented = self.augment(batch)
-        action = self.student.train()(255 * augmented.flatten(1, 2))
+        action = self.student.train()(255 * augmented.flatten(1, 2), batch.get("proprio"))
         return {"student": (action - batch["label"]).square().sum(dim=1).mean()}  # Eq. 7
 
     def update(self, batch: Tensors) -> Tensors:
@@ -211,7 +215,7 @@ def main(args: Args) -> None:
     with make_envs(args) as env, Run(args, env) as run:
         size = env.single_observation_space["pixels"].shape[-1]
         pictures = load_pictures(run, size, needed=args.aug == "overlay")
-        agent = Eagle(size, env.single_action_space.shape[0], pictures, args)
+        agent = Eagle(size, env.joints, env.single_action_space.shape[0], pictures, args)
         update = graphed(agent.update, args)
         replay = Replay(args, row_bytes=3 * size**2)
         expert = load_expert(run)
@@ -221,11 +225,13 @@ def main(args: Args) -> None:
 
         for step in run.steps():
             label = expert(obs["state"])
-            replay.add(age=obs["age"], frame=obs["pixels"][:, -3:], label=label)
+            proprio = {"proprio": obs["proprio"]} if args.proprio else {}
+            replay.add(age=obs["age"], frame=obs["pixels"][:, -3:], label=label, **proprio)
             begins = torch.from_numpy(obs["age"] == 0)
             turns["student"] = torch.where(begins, turns["lead"] <= 0, turns["student"])
             turns["lead"] += torch.where(turns["student"], 1, -1)
-            action = np.where(turns["student"][:, None], act(agent.student, obs["pixels"]), label)
+            guess = act(agent.student, obs["pixels"], *proprio.values())
+            action = np.where(turns["student"][:, None], guess, label)
 
             # A GPU works through these updates while the environments step.
             for _ in run.updates():
@@ -241,7 +247,7 @@ def main(args: Args) -> None:
             for mode in args.eval_modes if run.due(args.eval_every) else ():
                 run.log_score(f"eval_{mode}", evaluate(agent.student, env, mode, episodes=2))
 
-        run.export(agent.student, "pixels")
+        run.export(agent.student)
         if args.mask:
             mask, caveats = envs.score_mask(lambda x: act(agent.mask_model, x), expert, env)
             run.results |= {"mask": mask, "caveats": run.results["caveats"] + caveats}
@@ -252,9 +258,9 @@ def main(args: Args) -> None:
 
 
 @torch.no_grad()
-def act(network: nn.Module, obs: np.ndarray) -> np.ndarray:
+def act(network: nn.Module, *inputs: np.ndarray) -> np.ndarray:
     device = next(network.parameters()).device
-    return network.eval()(torch.from_numpy(obs).to(device)).cpu().numpy()
+    return network.eval()(*(torch.from_numpy(each).to(device) for each in inputs)).cpu().numpy()
 
 
 def evaluate(
@@ -266,8 +272,8 @@ def evaluate(
     with env.evaluation(mode, episodes, final=bool(film)) as test:
         obs, _ = test.reset()
         while not (test.done or STOP.is_set()):
-            seen = torch.from_numpy(obs.get("pixels", obs["state"]))
-            obs, *_ = test.step(torch.cat([policy(each) for each in seen.split(1)]).numpy())
+            seen = [torch.from_numpy(obs[name]).split(1) for name in env.inputs]
+            obs, *_ = test.step(torch.cat(list(map(policy, *seen))).numpy())
         torch.set_num_threads(threads)
         return test.score(film)
 
@@ -335,22 +341,25 @@ def pad(images: Tensor, reach: int) -> Tensor:
 
 
 class Student(nn.Module):
-    """π: DrQ-v2's encoder and actor, from pixels in [0, 255] to actions."""
+    """π: DrQ-v2's encoder and actor, from pixels in [0, 255], and any joints, to actions."""
 
-    def __init__(self, size: int, action_dim: int, args: Args) -> None:
+    def __init__(self, size: int, joints: int, action_dim: int, args: Args) -> None:
         super().__init__()
         self.encoder = nn.Sequential(nn.Conv2d(3 * args.frame_stack, 32, 3, stride=2), nn.ReLU())
         for _ in range(3):
             self.encoder.extend([nn.Conv2d(32, 32, 3), nn.ReLU()])
         features = 32 * ((size - 1) // 2 - 6) ** 2
         trunk = nn.Linear(features, args.feature_dim), nn.LayerNorm(args.feature_dim), nn.Tanh()
-        actor = mlp(args.feature_dim, args.hidden_dim, action_dim)
+        actor = mlp(args.feature_dim + joints, args.hidden_dim, action_dim)
         self.head = nn.Sequential(*trunk, actor)
 
-    def forward(self, pixels: Tensor) -> Tensor:
+    def forward(self, pixels: Tensor, proprio: Tensor | None = None) -> Tensor:
+        trunk, actor = self.head[:-1], self.head[-1]
         features = self.encoder(pixels / 255 - 0.5)
-        logits = self.head(features.movedim(1, 3).flatten(1))  # channels last, as in memory
-        return logits.float().tanh()  # bfloat16 would round it to ±1, and its gradient to 0
+        features = trunk(features.movedim(1, 3).flatten(1))  # channels last, as in memory
+        if proprio is not None:
+            features = torch.cat([features, proprio], dim=1)
+        return actor(features).float().tanh()  # bfloat16 would round it to ±1, with no gradient
 
 
 def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
@@ -400,7 +409,7 @@ def sample_batch(replay: "Replay", step: int, args: Args) -> Tensors:
     stacks = torch.cat([replay.stacks(rows, args.frame_stack), rows[:, None] + replay.width], dim=1)
     return {
         "frames": random_shift(replay.get("frame", stacks)),  # by one shift, or all seems to move
-        "label": replay.get("label", rows),
+        **{name: replay.get(name, rows) for name in ("label", "proprio") if name in replay.columns},
         "alpha": torch.full((), alpha, device=args.device),
         "lr": torch.full((), args.lr * left, device=args.device),
     }
@@ -480,7 +489,7 @@ def make_envs(args: Args) -> envs.Tasks:
     if args.image_size is not None and (args.image_size < 48 or args.image_size % 2):
         raise UserError(f"--image-size cannot be {args.image_size}. Give an even 48 or more.")
     names = "action_repeat", "frame_stack", "image_size", "camera", "fast_render", "video_dir"
-    view = {name: getattr(args, name) for name in names}
+    view = {name: getattr(args, name) for name in (*names, "proprio")}
     return envs.make_vec_env(args.env, args.num_envs, seed=args.seed, device=args.device, **view)
 
 
@@ -496,13 +505,13 @@ def load_pictures(run: "Run", size: int, needed: bool = True) -> Tensor:
 
 
 def load_expert(run: "Run") -> envs.Expert:
-    """Without --expert, drqv2_expert.py trains or finds one, and the run keeps a copy of it."""
-    args = run.args
+    """Unless one is given or scripted, drqv2_expert.py makes one, and the run keeps a copy."""
+    args, given = run.args, run.args.expert or envs.find_task(run.args.env).expert
     file = Path(args.run_dir or "", "drqv2_expert.pt2").expanduser()
-    if not (args.expert or (args.run_dir and file.exists())):
+    if not (given or (args.run_dir and file.exists())):
         file = run_script("drqv2_expert", args, "env", "preset", "seed", "action_repeat", "device")
         run.copies["drqv2_expert.pt2"] = file
-    expert = envs.load_expert(args.expert or file, args.env, args.action_repeat, args.seed)
+    expert = envs.load_expert(given or file, args.env, args.action_repeat, args.seed)
     run.config["expert_sha1"] = expert.sha1
     run.results["caveats"] += expert.caveats
     return expert
@@ -603,7 +612,7 @@ class Run(ExitStack):
     def open(self, args: Args) -> None:
         self.identity = {name: self.config[name] for name in sorted(self.config.keys() - FREE)}
         digest = hashlib.sha1(f"{self.identity}{CODE}".encode()).hexdigest()[:8]
-        name = re.sub("[:/]", "-", f"{args.env}_{args.preset}_seed{args.seed}_{digest}")
+        name = re.sub("[:/]", "-", f"{args.env[:150]}_{args.preset}_seed{args.seed}_{digest}")
         self.dir = Path(args.run_dir or f"runs/{NAME}/{name}").expanduser()
         self.checkpoint = self.dir / "checkpoint.pt"
         self.callback(files.lock(self.dir, wait=True).release)  # parallel runs may share an expert
@@ -724,16 +733,17 @@ class Run(ExitStack):
         torch.set_rng_state(state["rng"])
         return state["episodes"]
 
-    def export(self, policy: nn.Module, sees: str) -> None:
+    def export(self, policy: nn.Module) -> None:
         """For the CPU and any batch size, in a file that torch alone can load."""
         if (self.dir / "policy.pt2").exists():  # other runs know their teacher by its content
             return
-        batch = torch.from_numpy(self.env.reset()[0][sees][[0, 0]])  # a size of 1 would stay fixed
-        shapes = [{0: torch.export.Dim.DYNAMIC}]
-        program = torch.export.export(for_cpu(policy), (batch,), dynamic_shapes=shapes)
+        obs, names = self.env.reset()[0], self.env.inputs
+        batch = tuple(torch.from_numpy(obs[name][[0, 0]]) for name in names)  # 1 would stay fixed
+        shapes = [{0: torch.export.Dim.DYNAMIC}] * len(batch)
+        program = torch.export.export(for_cpu(policy), batch, dynamic_shapes=shapes)
         for node in program.graph.nodes:  # the rest would tie the file to this checkout
             node.meta = {key: node.meta[key] for key in node.meta if key == "val"}
-        about = json.dumps({"format": FORMAT, "input": sees, **self.identity})
+        about = json.dumps({"format": FORMAT, "input": names[0], "inputs": names, **self.identity})
         with files.replacing(self.dir / "policy.pt2") as file:
             torch.export.save(program, file, extra_files={"fovea.json": about})
 
@@ -750,6 +760,7 @@ class Run(ExitStack):
 
 def prepare(args: Args) -> Args:
     """Before any work: proves the device and the compiler, and seeds torch."""
+    args = replace(args, env=envs.find_task(args.env, args.env_kwargs).name, env_kwargs={})
     with blaming(f"--device {args.device} does not work", "Run `fovea check`, or use the cpu."):
         if args.device != "cpu":
             torch.cuda.set_device(torch.device(args.device).index or 0)
@@ -784,7 +795,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
     device = best if given.device == "auto" else given.device
     usual = stored.get("preset", "quick" if device == "cpu" else "paper")
     preset = usual if given.preset == "auto" else given.preset
-    task = envs.find_task(stored.get("env", given.env))
+    task = envs.find_task(stored.get("env", given.env), given.env_kwargs)
 
     values = asdict(Args())
     for pattern, row in PRESETS.items():
@@ -796,7 +807,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
     args = tyro.cli(Args, args=argv, default=Args(**values))
     check_ranges(args)
 
-    task = envs.find_task(args.env)
+    task = envs.find_task(args.env, args.env_kwargs)  # its name holds them from now on
     modes = tuple(dict.fromkeys(map(task.mode, args.eval_modes)))
     return replace(args, env=task.name, preset=preset, device=device, eval_modes=modes)
 

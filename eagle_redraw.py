@@ -22,7 +22,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal, cast
@@ -46,6 +46,7 @@ class Args:
     """EAGLE with a redrawing student. A flag overrides the preset."""
 
     env: str = "walker_walk"  # task, as listed by `python -m envs list`, or a gymnasium id
+    env_kwargs: dict[str, str] = field(default_factory=dict)  # for a gymnasium id: KEY VALUE ...
     seed: int = 0  # seeds the networks, the episodes and every random draw
     preset: Literal["auto", "paper", "quick", "smoke"] = "auto"  # auto: paper on a GPU, else quick
     device: str = "auto"  # cpu, cuda or cuda:N
@@ -58,6 +59,7 @@ class Args:
     frame_stack: int = 3  # frames in an observation
     image_size: int | None = None  # side of a frame in pixels; by default the task's
     camera: str | None = None  # a camera's name or number; by default the task's
+    proprio: bool = False  # the student also gets the robot's own joints; the paper's does not
     episode_steps: int = 125  # training episodes are cut after this many steps, for varied starts
     expert_noise: float = 0.4  # deviation of the noise on the expert's moves, not on its labels
 
@@ -129,6 +131,9 @@ PRESETS: dict[str, dict[str, Any]] = {
         action_repeat=4, frame_stack=1, episode_steps=50, lam=0.01, lam_scale=0.1,
         eval_modes=("train", "backgrounds", "scenarios")),
     "* *:*": dict(action_repeat=1),  # a gymnasium environment
+    "* *:Fetch*": dict(frame_stack=1, episode_steps=25, lam=0.01, lam_scale=0.3, far_source=True),
+    "* metaworld:*": dict(
+        action_repeat=2, frame_stack=1, episode_steps=60, lam=0.01, lam_scale=0.3, far_source=True),
     "smoke rmdb_*": dict(action_repeat=5),
     "smoke dogb_*": dict(action_repeat=50),
 }  # fmt: skip
@@ -146,12 +151,12 @@ REDRAWING_SCALE = 100.0  # most of a drawing is black, so its loss is small besi
 
 
 class Redraw(nn.Module):
-    def __init__(self, size: int, action_dim: int, pictures: Tensor, args: Args) -> None:
+    def __init__(self, size: int, joints: int, actions: int, pictures: Tensor, args: Args) -> None:
         super().__init__()
         self.args = args
         self.pictures = pictures.to(args.device)
-        self.student = UNetStudent(size, action_dim, args).apply(orthogonal_init)
-        self.mask_model = MaskModel(size, action_dim, args.mask_channels)
+        self.student = UNetStudent(size, joints, actions, args).apply(orthogonal_init)
+        self.mask_model = MaskModel(size, actions, args.mask_channels)
         self.colors = nn.Buffer(torch.zeros(2, 16**3))  # for each colour: its mask, and its pixels
         self.to(args.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.optimizers = {"student": (Muon if args.muon else adam)(self.student, args.lr)}
@@ -219,7 +224,8 @@ class Redraw(nn.Module):
         redrawing = F.binary_cross_entropy_with_logits(logits, targets[: len(logits)])
         # The U-Net is most of an update's cost, so the acting layers also learn without it.
         drawings = torch.cat([logits.sigmoid(), tilt(targets[len(logits) :], self.args.tilt)])
-        error = (self.student.act(drawings) - batch["label"]).square().sum(dim=1).mean()  # Eq. 7
+        action = self.student.act(drawings, batch.get("proprio"))
+        error = (action - batch["label"]).square().sum(dim=1).mean()  # Eq. 7
         loss = error + REDRAWING_SCALE * redrawing
         return {"student": loss, "distillation": error, "redrawing": redrawing}
 
@@ -238,7 +244,8 @@ def main(args: Args) -> None:
         raise UserError("The mask would never learn. Raise --mask-steps well past --start-steps.")
     with make_envs(args) as env, Run(args, env) as run:
         size = env.single_observation_space["pixels"].shape[-1]
-        agent = Redraw(size, env.single_action_space.shape[0], load_pictures(run, size), args)
+        pictures = load_pictures(run, size)
+        agent = Redraw(size, env.joints, env.single_action_space.shape[0], pictures, args)
         update_mask = graphed(agent.update_mask, args)
         update_student = graphed(agent.update_student, args)
         replay = Replay(args, row_bytes=4 * size**2)
@@ -250,13 +257,15 @@ def main(args: Args) -> None:
 
         for step in run.steps():
             label = expert(obs["state"])
-            replay.add(age=obs["age"], frame=obs["pixels"][:, -3:], label=label)
+            proprio = {"proprio": obs["proprio"]} if args.proprio else {}
+            replay.add(age=obs["age"], frame=obs["pixels"][:, -3:], label=label, **proprio)
             begins = torch.from_numpy(obs["age"] == 0)
             turns["student"] = torch.where(begins, turns["lead"] <= 0, turns["student"])
             turns["lead"] += torch.where(turns["student"], 1, -1)
             # Without noise the expert's episodes are all alike, and show no recovery (DART).
             noisy = (label + args.expert_noise * torch.randn(label.shape).numpy()).clip(-1, 1)
-            action = np.where(turns["student"][:, None], act(agent.student, obs["pixels"]), noisy)
+            guess = act(agent.student, obs["pixels"], *proprio.values())
+            action = np.where(turns["student"][:, None], guess, noisy)
 
             # A GPU works through these updates while the environments step.
             for _ in run.updates():
@@ -279,7 +288,7 @@ def main(args: Args) -> None:
             for mode in args.eval_modes if run.due(args.eval_every) else ():
                 run.log_score(f"eval_{mode}", evaluate(agent.student, env, mode, episodes=2))
 
-        run.export(agent.student, "pixels")
+        run.export(agent.student)
         mask, caveats = envs.score_mask(lambda x: act(agent.mask_model, x), expert, env)
         run.results |= {"mask": mask, "caveats": run.results["caveats"] + caveats}
         for mode in args.eval_modes:
@@ -289,9 +298,9 @@ def main(args: Args) -> None:
 
 
 @torch.no_grad()
-def act(network: nn.Module, obs: np.ndarray) -> np.ndarray:
+def act(network: nn.Module, *inputs: np.ndarray) -> np.ndarray:
     device = next(network.parameters()).device
-    return network.eval()(torch.from_numpy(obs).to(device)).cpu().numpy()
+    return network.eval()(*(torch.from_numpy(each).to(device) for each in inputs)).cpu().numpy()
 
 
 def evaluate(
@@ -303,8 +312,8 @@ def evaluate(
     with env.evaluation(mode, episodes, final=bool(film)) as test:
         obs, _ = test.reset()
         while not (test.done or STOP.is_set()):
-            seen = torch.from_numpy(obs.get("pixels", obs["state"]))
-            obs, *_ = test.step(torch.cat([policy(each) for each in seen.split(1)]).numpy())
+            seen = [torch.from_numpy(obs[name]).split(1) for name in env.inputs]
+            obs, *_ = test.step(torch.cat(list(map(policy, *seen))).numpy())
         torch.set_num_threads(threads)
         return test.score(film)
 
@@ -341,7 +350,7 @@ def orthogonal(matrix: Tensor) -> Tensor:
 class UNetStudent(nn.Module):
     """π: it draws what the mask keeps, small and on black, and acts on the drawings."""
 
-    def __init__(self, size: int, action_dim: int, args: Args) -> None:
+    def __init__(self, size: int, joints: int, action_dim: int, args: Args) -> None:
         super().__init__()
         self.down = nn.ModuleList([block(3, 32, 6, 4), block(32, 48, 3, 2)])
         bottom = block(48, 64, 3, 2), block(64, 64), block(64, 64), nn.Conv2d(64, 48, 1)
@@ -353,11 +362,11 @@ class UNetStudent(nn.Module):
         self.late = nn.Sequential(*late, nn.Flatten())
         side = math.ceil(size // 4 / 4)
         trunk = nn.Linear(64 * side**2, args.feature_dim), nn.LayerNorm(args.feature_dim), nn.ReLU()
-        hidden = nn.Linear(args.feature_dim, args.hidden_dim), nn.ReLU()
+        hidden = nn.Linear(args.feature_dim + joints, args.hidden_dim), nn.ReLU()
         self.head = nn.Sequential(*trunk, *hidden, nn.Linear(args.hidden_dim, action_dim))
 
-    def forward(self, pixels: Tensor) -> Tensor:
-        return self.act(self.draw(pixels / 255).sigmoid()).clamp(-1, 1)
+    def forward(self, pixels: Tensor, proprio: Tensor | None = None) -> Tensor:
+        return self.act(self.draw(pixels / 255).sigmoid(), proprio).clamp(-1, 1)
 
     def draw(self, images: Tensor) -> Tensor:
         """(B, 3 * K, H, W) -> logits, (B, 3 * K, H / 2, W / 2). Each frame is drawn alone."""
@@ -373,10 +382,12 @@ class UNetStudent(nn.Module):
         logits = features[..., :side, :side].float() - 4  # it starts nearly black
         return logits.unflatten(0, (images.shape[0], -1)).flatten(1, 2)
 
-    def act(self, drawings: Tensor) -> Tensor:
+    def act(self, drawings: Tensor, proprio: Tensor | None) -> Tensor:
         """There is no tanh: at this learning rate it can saturate, and give one action for good."""
+        trunk, actor = self.head[:3], self.head[3:]
         changes = drawings[:, 3:] - drawings[:, :-3]
-        return self.head(self.late(torch.cat([drawings[:, -3:], changes], dim=1)))
+        features = trunk(self.late(torch.cat([drawings[:, -3:], changes], dim=1)))
+        return actor(features if proprio is None else torch.cat([features, proprio], dim=1))
 
 
 def block(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> nn.Module:
@@ -569,7 +580,7 @@ def sample_batch(replay: "Replay", step: int, args: Args) -> tuple[Tensors, Tens
     batch = {
         "obs": replay.get("frame", stacks).flatten(1, 2),
         "next_frame": replay.get("frame", rows + replay.width),
-        "label": replay.get("label", rows),
+        **{name: replay.get(name, rows) for name in ("label", "proprio") if name in replay.columns},
         "lr": torch.full((1,), args.lr * decay, device=args.device),
     }
     return batch, stacks
@@ -651,7 +662,7 @@ def make_envs(args: Args) -> envs.Tasks:
     if args.image_size is not None and (args.image_size < 48 or args.image_size % 2):
         raise UserError(f"--image-size cannot be {args.image_size}. Give an even 48 or more.")
     names = "action_repeat", "frame_stack", "image_size", "camera", "fast_render", "video_dir"
-    view = {name: getattr(args, name) for name in (*names, "episode_steps")}
+    view = {name: getattr(args, name) for name in (*names, "episode_steps", "proprio")}
     return envs.make_vec_env(args.env, args.num_envs, seed=args.seed, device=args.device, **view)
 
 
@@ -667,13 +678,13 @@ def load_pictures(run: "Run", size: int, needed: bool = True) -> Tensor:
 
 
 def load_expert(run: "Run") -> envs.Expert:
-    """Without --expert, drqv2_expert.py trains or finds one, and the run keeps a copy of it."""
-    args = run.args
+    """Unless one is given or scripted, drqv2_expert.py makes one, and the run keeps a copy."""
+    args, given = run.args, run.args.expert or envs.find_task(run.args.env).expert
     file = Path(args.run_dir or "", "drqv2_expert.pt2").expanduser()
-    if not (args.expert or (args.run_dir and file.exists())):
+    if not (given or (args.run_dir and file.exists())):
         file = run_script("drqv2_expert", args, "env", "preset", "seed", "action_repeat", "device")
         run.copies["drqv2_expert.pt2"] = file
-    expert = envs.load_expert(args.expert or file, args.env, args.action_repeat, args.seed)
+    expert = envs.load_expert(given or file, args.env, args.action_repeat, args.seed)
     run.config["expert_sha1"] = expert.sha1
     run.results["caveats"] += expert.caveats
     return expert
@@ -774,7 +785,7 @@ class Run(ExitStack):
     def open(self, args: Args) -> None:
         self.identity = {name: self.config[name] for name in sorted(self.config.keys() - FREE)}
         digest = hashlib.sha1(f"{self.identity}{CODE}".encode()).hexdigest()[:8]
-        name = re.sub("[:/]", "-", f"{args.env}_{args.preset}_seed{args.seed}_{digest}")
+        name = re.sub("[:/]", "-", f"{args.env[:150]}_{args.preset}_seed{args.seed}_{digest}")
         self.dir = Path(args.run_dir or f"runs/{NAME}/{name}").expanduser()
         self.checkpoint = self.dir / "checkpoint.pt"
         self.callback(files.lock(self.dir, wait=True).release)  # parallel runs may share an expert
@@ -895,16 +906,17 @@ class Run(ExitStack):
         torch.set_rng_state(state["rng"])
         return state["episodes"]
 
-    def export(self, policy: nn.Module, sees: str) -> None:
+    def export(self, policy: nn.Module) -> None:
         """For the CPU and any batch size, in a file that torch alone can load."""
         if (self.dir / "policy.pt2").exists():  # other runs know their teacher by its content
             return
-        batch = torch.from_numpy(self.env.reset()[0][sees][[0, 0]])  # a size of 1 would stay fixed
-        shapes = [{0: torch.export.Dim.DYNAMIC}]
-        program = torch.export.export(for_cpu(policy), (batch,), dynamic_shapes=shapes)
+        obs, names = self.env.reset()[0], self.env.inputs
+        batch = tuple(torch.from_numpy(obs[name][[0, 0]]) for name in names)  # 1 would stay fixed
+        shapes = [{0: torch.export.Dim.DYNAMIC}] * len(batch)
+        program = torch.export.export(for_cpu(policy), batch, dynamic_shapes=shapes)
         for node in program.graph.nodes:  # the rest would tie the file to this checkout
             node.meta = {key: node.meta[key] for key in node.meta if key == "val"}
-        about = json.dumps({"format": FORMAT, "input": sees, **self.identity})
+        about = json.dumps({"format": FORMAT, "input": names[0], "inputs": names, **self.identity})
         with files.replacing(self.dir / "policy.pt2") as file:
             torch.export.save(program, file, extra_files={"fovea.json": about})
 
@@ -921,6 +933,7 @@ class Run(ExitStack):
 
 def prepare(args: Args) -> Args:
     """Before any work: proves the device and the compiler, and seeds torch."""
+    args = replace(args, env=envs.find_task(args.env, args.env_kwargs).name, env_kwargs={})
     with blaming(f"--device {args.device} does not work", "Run `fovea check`, or use the cpu."):
         if args.device != "cpu":
             torch.cuda.set_device(torch.device(args.device).index or 0)
@@ -955,7 +968,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
     device = best if given.device == "auto" else given.device
     usual = stored.get("preset", "quick" if device == "cpu" else "paper")
     preset = usual if given.preset == "auto" else given.preset
-    task = envs.find_task(stored.get("env", given.env))
+    task = envs.find_task(stored.get("env", given.env), given.env_kwargs)
 
     values = asdict(Args())
     for pattern, row in PRESETS.items():
@@ -967,7 +980,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
     args = tyro.cli(Args, args=argv, default=Args(**values))
     check_ranges(args)
 
-    task = envs.find_task(args.env)
+    task = envs.find_task(args.env, args.env_kwargs)  # its name holds them from now on
     modes = tuple(dict.fromkeys(map(task.mode, args.eval_modes)))
     return replace(args, env=task.name, preset=preset, device=device, eval_modes=modes)
 

@@ -23,6 +23,12 @@ def list_tasks() -> None:
         print(f"{benchmark}\nTasks:", *tasks, "\nModes:", *modes, "\n")
     mujoco = [name for name, spec in gym.registry.items() if re.search(r"\.mujoco\.\w+_v5:", str(spec.entry_point))]
     print("Gymnasium\nTasks:", *sorted(mujoco), "\nModes: train", *VISUAL_MODES, "\n")
+    fetch = [
+        f"Fetch{task}{reward}-v4" for task in ("Reach", "Push", "PickAndPlace", "Slide") for reward in ("", "Dense")
+    ]
+    print("Fetch\nTasks:", *fetch, "\nModes: train", *VISUAL_MODES, "\n")
+    print("Meta-World\nTasks: Meta-World/MT1 --env-kwargs env_name reach-v3, and its 49 others")
+    print("Modes: train", *VISUAL_MODES, "\n")
     print("Your own gymnasium environment: module:Id-v0")
 
 
@@ -35,6 +41,7 @@ def preview(
     video_dir: str | None = None,
     image_size: int | None = None,
     camera: str | None = None,
+    env_kwargs: dict[str, str] = {},  # noqa: B006
 ) -> None:
     """Writes one picture of a task: a column for each mode, and a row for each of two episodes.
 
@@ -46,15 +53,16 @@ def preview(
         video_dir: a folder of clips for the video modes.
         image_size: the side of a frame in pixels; by default the task's.
         camera: a name or an index; by default the task's.
+        env_kwargs: arguments for a gymnasium environment, as KEY VALUE ...
     """
-    found = find_task(task)
+    found = find_task(task, env_kwargs)
     out = files.writable(locations.expand(out or re.sub("[:/]", "-", f"{found.name}.png")))
     if locations.is_run(out.parent):
         raise UserError(f"{out.parent} belongs to a run. Choose another --out.")
     drawing: dict = {"video_dir": video_dir, "image_size": image_size, "camera": camera}
     columns = []
     for mode in [found.mode(mode) for mode in modes or found.all_modes()]:
-        with make_env(task, mode, seed, frame_stack=1, **drawing) as env:
+        with make_env(found.name, mode, seed, frame_stack=1, **drawing) as env:
             frames = np.concatenate([env.reset()[0]["pixels"] for _ in range(2)], axis=1)
             print(f"{mode}: {data_label(env)}")
             columns.append(_captioned(frames, mode, data_label(env)))

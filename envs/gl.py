@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import importlib
+import importlib.metadata
 import importlib.util
 import os
 import re
@@ -15,16 +16,21 @@ from pathlib import Path
 from envs.errors import UserError
 
 PACKAGES = {"egl": "libegl1 libgl1-mesa-dri", "osmesa": "libosmesa6", "glfw": "libgl1 xvfb"}
+INSTALL_MUJOCO = "Run `pip install mujoco==3.11.0 dm_control==1.0.44`, and for Meta-World add metaworld==3.0.0."
 SOFTWARE = re.compile("llvmpipe|softpipe|swrast|software|osmesa", re.IGNORECASE)
 
 # A failed attempt can crash, and leaves PyOpenGL bound to the wrong platform, so each one gets its own process.
 # The last line that it prints is the device's name or the error. Its stderr ends with the noise of cleaning up.
-PROBE = """
+REPORT = """
 import sys
 sys.excepthook = lambda kind, error, _: print(kind.__name__ + ":", *str(error).split())
+"""
+SIMULATE = """
 from dm_control import mujoco
-from OpenGL import GL
 physics = mujoco.Physics.from_xml_string("<mujoco><visual><quality shadowsize='16'/></visual></mujoco>")
+"""
+PROBE = f"""{SIMULATE}
+from OpenGL import GL
 physics.render(8, 8)
 with physics.contexts.gl.make_current() as context:
     name = context.call(GL.glGetString, GL.GL_RENDERER).decode()
@@ -65,13 +71,14 @@ def renderer() -> str:
     backends = list(PACKAGES) if sys.platform == "linux" else ["glfw"]
     errors = []
     for backend in [chosen] if chosen else backends:
-        works, answer = _probe(backend)
+        works, answer = _probe(backend, PROBE)
         if works:
             _select(backend)
             if training_gpu and SOFTWARE.search(f"{backend}: {answer}"):
                 _warn_of_software(f"{backend}: {answer}")
             return f"{backend}: {answer}"
         errors.append(answer)
+    check_mujoco()
     if chosen:
         fix = f"{_fix(chosen, errors[0])}, or unset MUJOCO_GL to try each back end"
         raise UserError(f"MUJOCO_GL={chosen} cannot render here ({errors[0]}). {fix}.")
@@ -94,15 +101,31 @@ def import_dm_control() -> None:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="glfw")  # no display
             importlib.import_module("dm_control.suite")
+            _simulate()
     except (ImportError, RuntimeError, AttributeError, OSError, ValueError):
-        renderer()  # says what is wrong, if GL is the cause
+        renderer()  # says what is wrong, if GL or MuJoCo is the cause
         raise
 
 
-def _probe(backend: str) -> tuple[bool, str]:
+@functools.cache
+def _simulate() -> None:
+    from dm_control import mujoco
+
+    mujoco.Physics.from_xml_string("<mujoco/>")
+
+
+def check_mujoco() -> None:
+    """dm_control reads MuJoCo's structures field by field, so each of its versions runs on only a few of MuJoCo's."""
+    works, error = _probe("disable", SIMULATE)
+    if not (works or error.startswith("ModuleNotFoundError")):
+        ours, theirs = map(importlib.metadata.version, ("dm_control", "mujoco"))
+        raise UserError(f"dm_control {ours} does not run on MuJoCo {theirs} ({error}). {INSTALL_MUJOCO}")
+
+
+def _probe(backend: str, program: str) -> tuple[bool, str]:
     """Whether `backend` can draw, and the name of its device or else the error."""
     environ = {**os.environ, "MUJOCO_GL": backend}
-    done = subprocess.run([sys.executable, "-c", PROBE], env=environ, capture_output=True, text=True)
+    done = subprocess.run([sys.executable, "-c", REPORT + program], env=environ, capture_output=True, text=True)
     if done.returncode < 0:
         return False, f"it crashed: {signal.strsignal(-done.returncode)}"
     last_line = (done.stdout or done.stderr).strip().rpartition("\n")[2]

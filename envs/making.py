@@ -37,16 +37,19 @@ def make_env(
     video_dir: str | None = None,
     image_size: int | None = None,
     camera: str | int | None = None,
+    env_kwargs: dict[str, Any] | None = None,
+    proprio: bool = False,
 ) -> gym.Env:
     """A task in a visual mode.
 
     Observations are {"state": float32 (S,), "pixels": uint8 (3 * frame_stack, H, W), oldest frame
     first}. Without `pixels` there is only the state, and no GL context is made. `fast_render` draws
     coarser shapes and shadows, for training only. `video_dir` is a folder of clips that takes the
-    place of the benchmark's in the video modes. `camera` is a name or an index. Whatever is left
-    as None is the task's own: see `Task`.
+    place of the benchmark's in the video modes. `camera` is a name or an index. `env_kwargs` go to
+    a gymnasium environment. `proprio` adds "proprio", the robot's own joints as float32 (J,).
+    Whatever is left as None is the task's own: see `Task`.
     """
-    found = find_task(task)
+    found = find_task(task, env_kwargs)
     mode = found.mode(mode)
     action_repeat = found.action_repeat if action_repeat is None else action_repeat
     frame_stack = found.frame_stack if frame_stack is None else frame_stack
@@ -59,12 +62,15 @@ def make_env(
         raise UserError(f"The image size is {size!r}. Give a whole number from 8 to 4096.")
 
     env = _simulator(found, mode, pixels, fast_render, int(size), camera)
-    if not pixels:
-        return _SeedFirstReset(_state_only(wrappers.RepeatAction(env, action_repeat)), seed)
-    env = checks.NeverBlank(env, found.name)
     try:
-        env = modes.apply(env, found, mode, action_repeat, video_dir)
-        env = _stack_pixels(env, frame_stack, int(size))
+        if pixels:
+            env = checks.NeverBlank(env, found.name)
+            env = modes.apply(env, found, mode, action_repeat, video_dir)
+            env = _stack_pixels(env, frame_stack, int(size))
+        else:
+            env = _state_only(wrappers.RepeatAction(env, action_repeat))
+        if proprio:
+            env = _with_proprio(env, found.name, started=pixels)
     except UserError:
         env.close()
         raise
@@ -99,6 +105,16 @@ def _simulator(task: Task, mode: str, pixels: bool, fast_render: bool, size: int
 def _state_only(env: gym.Env) -> gym.Env:
     space = gym.spaces.Dict(state=env.observation_space)
     return wrappers.TransformObservation(env, lambda state: {"state": state}, space)
+
+
+def _with_proprio(env: gym.Env, task: str, started: bool) -> gym.Env:
+    read = external.proprio_of(env, task)
+    if not started:  # a robot has no pose before that
+        env.reset()
+    assert isinstance(env.observation_space, gym.spaces.Dict)
+    joints = gym.spaces.Box(-np.inf, np.inf, read().shape, np.float32)
+    space = gym.spaces.Dict(env.observation_space.spaces | {"proprio": joints})
+    return wrappers.TransformObservation(env, lambda obs: obs | {"proprio": read()}, space)
 
 
 def _stack_pixels(env: gym.Env, frame_stack: int, size: int) -> gym.Env:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from envs import suites
 from envs.making import make_env
 from envs.seeds import EVALUATION_SEED
 from envs.vector import Tasks
@@ -34,7 +35,8 @@ def _play(settings: dict[str, Any], seed: int, act: Callable[[dict[str, np.ndarr
     with make_env(**settings) as env:
         if not env.has_wrapper_attr("segment"):
             return []
-        has_regions = ":" not in settings["task"] and env.has_wrapper_attr("regions")
+        ours = ":" not in settings["task"] or suites.of(settings["task"])  # a user's `regions` may be anything
+        has_regions = ours and env.has_wrapper_attr("regions")
         obs, _ = env.reset(seed=seed + EVALUATION_SEED)
         for _ in range(max(1, SIMULATOR_FRAMES // (settings.get("action_repeat") or 1))):
             robot = env.get_wrapper_attr("segment")()

@@ -62,10 +62,13 @@ class Canvas:
 
     def bodies_seen(self) -> np.ndarray:
         """int (H, W): the body that each pixel shows. The world and the sky are 0."""
+        return self._bodies(self._objects_seen())
+
+    def _bodies(self, objects: np.ndarray) -> np.ndarray:
         import mujoco
 
         model = self.physics.model
-        ids, kinds = self._objects_seen()
+        ids, kinds = objects
         seen = np.zeros(ids.shape, int)
         for kind, bodies in (
             (mujoco.mjtObj.mjOBJ_GEOM, model.geom_bodyid),

@@ -2,13 +2,16 @@
 
 import importlib.util
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import gymnasium as gym
 
+from envs import suites
 from envs.errors import UserError, nearest
 from envs.gl import import_dm_control
-from envs.own import external
+from envs.own import external, names
 
 INTENSITIES = ("0.025", "0.05", "0.1", "0.15", "0.2", "0.3", "0.4", "0.5")
 DMCGB_MODES = ("train", "color_easy", "color_hard", "video_easy", "video_hard")
@@ -35,6 +38,7 @@ class Task:
     frame_stack: int = 3
     modes: tuple[str, ...] = ()  # of a task that belongs to no benchmark
     camera: str | None = None  # the default camera, where it is not camera 0
+    expert: str | None = None  # a scripted teacher as `module:name`, where a suite has one
 
     @property
     def copyable(self) -> bool:
@@ -82,17 +86,27 @@ def suite_tasks() -> dict[str, tuple[str, str]]:
     return {f"{domain}_{task}".lower(): (domain, task) for domain, task in suite.ALL_TASKS}
 
 
-def find_task(name: str) -> Task:
+def find_task(name: str, env_kwargs: Mapping[str, Any] | None = None) -> Task:
     """The task that `name` means, whatever its case and dashes.
 
-    `module:Id-v0` is a gymnasium environment, and so is an id that is registered already.
+    `module:Id-v0` is a gymnasium environment, and so is an id that is registered already, or Fetch's or Meta-World's.
+    Its `env_kwargs` become part of its name. Those that are text are read as Python literals, if they are any.
     """
+    name, arguments = names.split(name)
+    arguments |= {key.replace("-", "_"): names.parse(value) for key, value in (env_kwargs or {}).items()}
     registered = {_plain(env_id): env_id for env_id in gym.registry}
+    if robots := suites.of(name):
+        name = suites.full_name(robots, name)
+        env_id = name.partition(":")[2]
+        robots.check(env_id, arguments)
+        name = names.join(name, arguments)
+        return Task(name, "gymnasium", 84, 1, 3, external.modes(name), expert=robots.expert(env_id, arguments))
     if name in gym.registry:
         name = f"gymnasium:{name}"
     elif _plain(name) in registered:
         name = f"gymnasium:{registered[_plain(name)]}"
     if ":" in name:
+        name = names.join(name, arguments)
         return Task(name, "gymnasium", 84, 1, 3, external.modes(name))
 
     suite = suite_tasks()
@@ -104,8 +118,12 @@ def find_task(name: str) -> Task:
         fix = "See `python -m envs list`."
         if re.search(r"_v\d+$", plain):
             fix = f"If a module registers it, give module:{name}."
+        if re.fullmatch(r"[a-z-]+-v3", name):
+            fix += f" For Meta-World's, give --env Meta-World/MT1 --env-kwargs env_name {name}."
         guess = registered.get(guess, guess)
         raise UserError(f"Unknown task {name!r}. Did you mean {guess}? {fix}")
+    if arguments:
+        raise UserError(f"{plain} takes no arguments. Leave out --env-kwargs, which is for gymnasium environments.")
     if plain == "dogb_drawer_isaac" and importlib.util.find_spec("isaacsim") is None:
         needs = "needs Isaac Sim 6, Python 3.12 and an RTX GPU"
         fix = '`pip install -e ".[isaac]"` in the checkout'

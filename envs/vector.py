@@ -37,7 +37,7 @@ def make_vec_env(
     last step, `info["score"][index]` has its "returns" and "successes", and the next step ignores its action and gives
     an age of 0. `episode_steps` cuts episodes short. Frames are drawn on the card that `device` names.
     """
-    found = find_task(task)
+    found = find_task(task, options.pop("env_kwargs", None))
     if num_envs < 1:
         raise UserError(f"num_envs cannot be {num_envs}. Give 1 or more.")
     if num_envs > 1 and not found.copyable:
@@ -78,6 +78,9 @@ class Tasks(VectorEnv):
         for index, host in enumerate(hosts):
             host.send(_open, self.role, settings, index, self.num_envs, limits)
         self.single_observation_space, self.single_action_space = self._answers()[0]
+        seen = [name for name in ("pixels", "proprio") if name in self.single_observation_space.spaces]
+        self.inputs = seen if "pixels" in seen else ["state"]  # the observations that a policy is given, in order
+        self.joints = self.single_observation_space["proprio"].shape[0] if "proprio" in seen else 0
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
         self.action_space = batch_space(self.single_action_space, self.num_envs)
 

@@ -27,11 +27,7 @@ class Args:
     out: Path | None = None  # by default policy.onnx in the run's folder, or NAME.onnx here
 
 
-def input_names(policy: Policy) -> list[str]:
-    return [*(f"frame_{camera}" for camera in policy.cameras), "state"] if policy.cameras else [policy.input]
-
-
-def convert(policy: Policy) -> bytes:
+def convert(policy: Policy, input_names: list[str]) -> bytes:
     """The model takes a batch of any size. Its metadata says, under "fovea", how observations are made."""
     import torch
 
@@ -41,7 +37,7 @@ def convert(policy: Policy) -> bytes:
             warnings.simplefilter("ignore", FutureWarning)
             converted = torch.onnx.export(
                 program(policy.file),
-                input_names=input_names(policy),
+                input_names=input_names,
                 output_names=["action"],
                 dynamo=True,
                 verbose=False,
@@ -99,10 +95,10 @@ def main(args: Args) -> Path:
     out = outputs.prepare(args.out or (policy.run or Path()) / f"{policy.file.stem}.onnx", ".onnx")
     prepare_torch()
     observations = rollout(policy)
-    rows = [[*obs["frames"], obs["joints"]] if policy.cameras else [obs[policy.input]] for obs in observations]
-    inputs = dict(zip(input_names(policy), map(np.stack, zip(*rows, strict=True)), strict=True))
+    rows = list(map(policy.arrays, observations))
+    inputs = {name: np.stack([row[name] for row in rows]) for name in rows[0]}
     actions = np.stack([policy.act(obs) for obs in observations])
-    model = convert(policy)
+    model = convert(policy, list(inputs))
     error = largest_error(model, inputs, actions)
     if not error <= TOLERANCE:
         raise UserError(f"Under onnxruntime the actions are off by {error:.2g}, so {out} was not written.")

@@ -34,6 +34,7 @@ class Policy:
     video_dir: str | None
     cameras: tuple[str, ...] = ()  # of "frames"
     chunk: int = 1  # the actions that such a policy gives at once
+    proprio: bool = False  # whether the robot's own joints follow its "pixels"
 
     @property
     def config(self) -> dict[str, Any]:
@@ -47,16 +48,22 @@ class Policy:
         if self.input == "frames":
             assert self.image_size
             return Rig(self.env, mode, seed, self.action_repeat, self.image_size, self.cameras, self.video_dir)
-        view: dict[str, Any] = {name: getattr(self, name) for name in ("image_size", "camera", "video_dir")}
+        view: dict[str, Any] = {name: getattr(self, name) for name in ("image_size", "camera", "video_dir", "proprio")}
         return envs.make_env(self.env, mode, seed, self.action_repeat, self.frame_stack, **view)
+
+    def arrays(self, obs: dict[str, Any]) -> dict[str, np.ndarray]:
+        """What the network is given of an observation, by name and in order."""
+        if self.input == "frames":
+            frames = {f"frame_{camera}": frame for camera, frame in zip(self.cameras, obs["frames"], strict=True)}
+            return frames | {"state": obs["joints"]}
+        return {name: obs[name] for name in (self.input, "proprio")[: 1 + self.proprio]}
 
     def inputs(self, obs: dict[str, Any]) -> tuple[Any, ...]:
         """The network's arguments for one observation, as a batch of one."""
         import torch
 
-        if self.input == "frames":
-            return [torch.as_tensor(frame)[None] for frame in obs["frames"]], torch.as_tensor(obs["joints"])[None]
-        return (torch.as_tensor(obs[self.input])[None],)
+        tensors = [torch.as_tensor(array)[None] for array in self.arrays(obs).values()]
+        return (tensors[:-1], tensors[-1]) if self.input == "frames" else tuple(tensors)
 
     def act(self, obs: dict[str, Any]) -> np.ndarray:
         """An action, or a chunk of them."""
@@ -113,8 +120,8 @@ def _network(file: Path, version: int) -> Any:
 
 
 def input_shape(file: Path) -> tuple[int, ...]:
-    """Without the batch."""
-    (example,), _ = program(file).example_inputs
+    """The first input's, without the batch."""
+    (example, *_), _ = program(file).example_inputs
     return tuple(example.shape[1:])
 
 
@@ -170,6 +177,7 @@ def find(name: str, video_dir: str | None = None, env: str | None = None) -> Pol
         image_size=known.get("image_size"),
         camera=known.get("camera"),
         video_dir=config.get("video_dir") if video_dir is None else video_dir or None,
+        proprio="proprio" in about.get("inputs", ()),
     )
 
 

@@ -18,6 +18,8 @@ BASELINES = ("drqv2", "rad", "pad", "soda", "sgqn", "tlda", "vai", "pieg", "sam_
 SCRIPTS = {name: ROOT / f"{name}.py" for name in NAMES}
 SCRIPTS |= {name: ROOT / "baselines" / f"{name}.py" for name in BASELINES}
 OFFLINE = ("segnet_pretrain", "eagle_act")  # they learn from a set, and a step of theirs is an update
+TEACHERS = dict.fromkeys(("eagle", "eagle_redraw", "plus_expert", "sam_expert"), "drqv2_expert")
+TEACHERS |= dict.fromkeys(("dda", "d3a"), "segnet_pretrain")
 SLOW_IMPORT = re.compile(r"(import|from) (torch|tensordict)\b")
 
 

@@ -10,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 from tqdm import tqdm
 
-from envs import films, gpu, origins
+from envs import films, gpu, origins, suites
 from envs.demos.frames import Demonstrations
 from envs.episodes import begin_test
 from envs.errors import UserError
@@ -53,7 +53,8 @@ class Rig(gym.Wrapper):
         self.task = task
         self.action_repeat = action_repeat
         model, _ = _simulation(self.env, task)
-        joints = _robot_joints(model)
+        suite = suites.of(task)
+        joints = [model.joint(name).id for name in suite.joints] if suite else _robot_joints(model)
         self.joint_names = [model.joint(joint).name or str(joint) for joint in joints]
         self.action_names = _action_names(model, task, gym.spaces.flatdim(self.action_space))
         self._addresses = model.jnt_qposadr[joints]

@@ -82,6 +82,9 @@ class DrawerTask(gym.Env):
         truncated = not success and self.steps >= STEPS
         return state(self.now), reward(self.now, action), success, truncated, {"success": success}
 
+    def proprio(self) -> np.ndarray:
+        return state(self.now)[:9]
+
     def place(self, joints: np.ndarray) -> None:
         """Puts the arm at rest in this pose, and shuts the drawer."""
         raise NotImplementedError

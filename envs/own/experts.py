@@ -135,6 +135,8 @@ def _policy(module: ModuleType, name: str) -> Policy:
     if getattr(expert, "__name__", "") == "predict" and inspect.ismethod(expert):
         expert = expert.__self__
     if not (callable(expert) or hasattr(expert, "predict")):
+        expert = getattr(expert, "get_action", expert)  # as Meta-World's scripted policies have
+    if not (callable(expert) or hasattr(expert, "predict")):
         raise UserError(f"The expert {name} is of type {type(expert).__name__}. {fix}")
     network: Any = expert.__self__ if inspect.ismethod(expert) else expert
     if _is_torch_module(network):

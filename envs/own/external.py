@@ -15,8 +15,9 @@ import numpy as np
 from gymnasium import wrappers
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
+from envs import suites
 from envs.errors import UserError, blaming
-from envs.own import checks, gymnasium_mujoco
+from envs.own import checks, gymnasium_mujoco, names
 from envs.simulated import camera_index, camera_names
 
 VISUAL_MODES = ("color_easy", "color_hard", "video_easy", "video_hard", "color_video_easy", "color_video_hard")
@@ -34,7 +35,7 @@ def import_module(module: str) -> ModuleType:
 
 
 def _spec(name: str) -> EnvSpec:
-    module, _, env_id = name.partition(":")
+    module, _, env_id = names.split(name)[0].partition(":")
     fix = "Give module:Id-v0, where importing the module registers the id."
     with blaming(f"Cannot load {name}", fix):
         import_module(module)
@@ -77,7 +78,7 @@ def own_modes(name: str) -> tuple[str, ...]:
 
 def modes(name: str) -> tuple[str, ...]:
     """Its own modes, and the colour and video modes if its pictures can be segmented."""
-    segmentable = any(
+    segmentable = suites.of(name) or any(
         hasattr(kind, "segment") or kind.__name__ in ("MujocoEnv", "BaseRobotEnv", "MazeEnv") for kind in _classes(name)
     )
     return tuple(dict.fromkeys(own_modes(name) + (VISUAL_MODES if segmentable else ())))
@@ -85,6 +86,8 @@ def modes(name: str) -> tuple[str, ...]:
 
 def uses_mujoco(name: str) -> bool:
     """Whether a module that defines it imports MuJoCo, which then needs a GL back end."""
+    if suites.of(name):
+        return True
     kinds = set(_classes(name)) - {object}  # MuJoCo adds its errors to the builtins.
     defining = [sys.modules.get(kind.__module__) for kind in kinds]
     imported = [inspect.getmodule(value) for module in defining for value in _globals(module)]
@@ -114,8 +117,15 @@ def _classes_made(name: str, function: Callable) -> list[type]:
 
 
 def _make(name: str, options: dict[str, Any]) -> gym.Env:
-    with blaming(f"Cannot make {name}", SEE_DOCS):
-        return gym.make(_spec(name), disable_env_checker=True, **options)
+    bare, given = names.split(name)
+    for key in given.keys() & {"render_mode", *options}:
+        raise UserError(f"fovea chooses the {key} of {bare}. Leave it out of --env-kwargs.")
+    suite = suites.of(name)
+    fix = "Check --env-kwargs against its arguments." if given else SEE_DOCS
+    with blaming(f"Cannot make {name}", (suite and suites.advice()) or fix):
+        if suite:
+            return suite.make(_spec(name), given | options)
+        return gym.make(_spec(name), disable_env_checker=True, **given, **options)
 
 
 def make(
@@ -134,6 +144,7 @@ def make(
     if cameras and camera is not None:
         options["camera"] = cameras[camera_index(camera, cameras)]
         camera = None
+    suite = suites.of(name)
     env = _make(name, options)
     try:
         if pixels and "rgb_array" not in env.metadata.get("render_modes", ()):
@@ -144,18 +155,38 @@ def make(
         if env.spec is None or env.spec.max_episode_steps is None:
             env = wrappers.TimeLimit(env, 1000)  # or an evaluation might never end
         if pixels and simulation:
-            env = gymnasium_mujoco.Redrawn(env, size, camera, fast_render)
+            kind = suite.workspace if suite else gymnasium_mujoco.Renderer
+            env = gymnasium_mujoco.Redrawn(env, size, camera, fast_render, kind)
         env = checks.Steps(checks.OwnRandomness(env), name)
         if pixels:
             env = checks.Frames(env, name, size)
         # Gymnasium's own need no trial picture, which would make this process unsafe to fork.
-        stock = simulation and type(env.unwrapped).__module__.startswith("gymnasium")
+        stock = suite or (simulation and type(env.unwrapped).__module__.startswith("gymnasium"))
         with blaming(f"{name} fails on its first steps", SEE_DOCS):
             _rehearse(env, name, draw=pixels and not stock)
     except UserError:
         env.close()
         raise
     return checks.Success(env)
+
+
+def proprio_of(env: gym.Env, name: str) -> Callable[[], np.ndarray]:
+    """What reads the robot's own joints, as float32 (J,)."""
+    if suite := suites.of(name):
+        return functools.partial(suite.proprio, env)
+    if not env.has_wrapper_attr("proprio"):
+        fix = "Give a gymnasium environment proprio() (docs/own_task.md), or leave out --proprio."
+        raise UserError(f"{name} does not say which joints are the robot's own. {fix}")
+
+    def read() -> np.ndarray:
+        fix = "Return the robot's own joints as finite numbers."
+        with blaming(f"proprio() of {name} fails", fix):
+            joints = np.array(checks.as_array(env.get_wrapper_attr("proprio")()), np.float32).ravel()
+        if not (joints.size and np.isfinite(joints).all()):
+            raise UserError(f"proprio() of {name} returns {joints}. {fix}")
+        return joints
+
+    return read
 
 
 def backdrop_of(env: gym.Env, name: str) -> Callable[[], tuple[np.ndarray, np.ndarray]]:

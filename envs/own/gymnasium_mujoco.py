@@ -48,13 +48,15 @@ def simulation_of(env: gym.Env) -> Any:
 class Redrawn(gym.Wrapper):
     """Has the environment's own `render` draw on a canvas, and offers that canvas's `segment`."""
 
-    def __init__(self, env: gym.Env, size: int, camera: str | int | None, fast: bool) -> None:
+    def __init__(self, env: gym.Env, size: int, camera: str | int | None, fast: bool, kind: type["Renderer"]) -> None:
         super().__init__(env)
         self._settings = size, camera, fast
-        self._canvas = _Renderer(simulation_of(env), *self._settings)
+        self._canvas = kind(simulation_of(env), *self._settings)
         self.segments = not env.has_wrapper_attr("segment")  # The user's own comes first.
         if self.segments:
             env.unwrapped.segment = lambda: self._current().segment()  # type: ignore[attr-defined]
+        if hasattr(kind, "regions"):
+            self.regions = lambda: self._current().regions()  # type: ignore[attr-defined]
 
     def backdrop(self) -> tuple[np.ndarray, np.ndarray]:
         return self._current().backdrop()
@@ -71,11 +73,11 @@ class Redrawn(gym.Wrapper):
         simulation = simulation_of(self.env)
         if simulation.mujoco_renderer is not self._canvas:  # A reset may compile a new model.
             self._canvas.close()
-            self._canvas = _Renderer(simulation, *self._settings)
+            self._canvas = type(self._canvas)(simulation, *self._settings)
         return self._canvas
 
 
-class _Renderer(Canvas):
+class Renderer(Canvas):
     """Puts itself in the place of a simulation's `mujoco_renderer`."""
 
     def __init__(self, simulation: Any, size: int, camera: str | int | None, fast: bool) -> None:
@@ -90,8 +92,9 @@ class _Renderer(Canvas):
         self.flags = getattr(theirs, "_vopt", {})
         model.vis.global_.offwidth = model.vis.global_.offheight = size
 
-        stock_view = _stock_view(simulation)
-        self.floor = _prepare_stock_model(model) if stock_view else None
+        self.simulation = simulation
+        self.floor: np.ndarray | None = None
+        stock_view = self.prepare(model)
         if fast:
             coarsen(model)
 
@@ -107,6 +110,12 @@ class _Renderer(Canvas):
             self.view = stock_view or _free_view(theirs)
         theirs.close()
         simulation.mujoco_renderer = self
+
+    def prepare(self, model: Any) -> View | None:
+        """Readies a model that we know for a small picture, and returns its view."""
+        if view := _stock_view(self.simulation):
+            self.floor = _prepare_stock_model(model)
+        return view
 
     def render(self, render_mode: str | None = None) -> Any:
         return super().render()

@@ -11,7 +11,7 @@ import mujoco
 import numpy as np
 from numpy.linalg import norm
 
-from envs import panda, textures
+from envs import joints, panda, textures
 from envs.own.checks import checked
 from envs.rmdb import scene
 from envs.simulated import MujocoScene
@@ -83,6 +83,9 @@ class Tabletop(MujocoScene):
     def state(self, motion: np.ndarray) -> np.ndarray:
         """The hand's last motion in metres, then places in decimetres, which brings them near unit size."""
         return np.concatenate([motion, 10 * (self.hand - CENTRE), *self.features()], dtype=np.float32)
+
+    def proprio(self) -> np.ndarray:
+        return joints.scaled(self.model, self.sim, panda.JOINTS)
 
     def regions(self) -> dict[str, np.ndarray]:
         """bool (H, W) each: the pixels of the arm, of what it moves, of the goal and of the distractors."""

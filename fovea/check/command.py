@@ -17,10 +17,8 @@ from envs.machine import cores, memory_limit
 from fovea import outputs
 from fovea.check import machine
 from fovea.check.trial import Trial
-from fovea.scripts import SCRIPTS, read_head
+from fovea.scripts import SCRIPTS, TEACHERS, read_head
 
-TEACHERS = dict.fromkeys(("eagle", "eagle_redraw", "plus_expert", "sam_expert"), "drqv2_expert")
-TEACHERS |= dict.fromkeys(("dda", "d3a"), "segnet_pretrain")
 CHOICES = tuple(SCRIPTS)
 DOWNLOADING = ("pieg", "sam_expert")  # they fetch pretrained weights, and so are tried only by name
 TRIAL_BYTES = 6e9  # allowed for each run that shares the GPU while it compiles

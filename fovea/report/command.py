@@ -97,8 +97,8 @@ def missing_seeds(tables: list[Table], seeds: set[int]) -> list[str]:
     ]
 
 
-def report(args: Args) -> str:
-    """Writes the files that were asked for, and returns the Markdown."""
+def report(args: Args, figures: list[dict[str, str]] | None = None) -> str:
+    """Writes the files that were asked for, and returns the Markdown. `figures` take the place of --published."""
     if not args.runs:
         raise UserError("Give a folder of runs, as in: fovea report runs/sweep")
     args = replace(args, scripts=tuple(map(expand, args.scripts)))
@@ -120,7 +120,8 @@ def report(args: Args) -> str:
     notes = list(dict.fromkeys([*about, *gaps, *twice, *unfinished(runs, args.modes), *unreadable]))
     if not tables:
         raise UserError("\n".join([f"There are no scores to show in {', '.join(map(str, args.runs))}.", *notes]))
-    figures = choose_published(args.published, {method.algo.lower() for method in methods})
+    if figures is None:
+        figures = choose_published(args.published, {method.algo.lower() for method in methods})
     for table in tables:
         add_published(table, figures)
         if args.baseline:

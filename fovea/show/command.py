@@ -45,7 +45,7 @@ def film(policy: Policy, mode: str, views: list[Callable], args: Args) -> tuple[
         episode, act = episodes.begin_test(env, policy.seed, args.episode), policy.controller()
         for step in tqdm(range(args.steps), mode, unit="step", leave=False, disable=None):
             if step % args.every == 0 or episode.over:
-                column.append([np.ascontiguousarray(view(episode.obs.get("pixels", episode.obs))) for view in views])
+                column.append([np.ascontiguousarray(view(episode.obs)) for view in views])
             if episode.over:
                 break
             episode.step(act(episode.obs))
@@ -75,8 +75,7 @@ def main(args: Args) -> Path:
         shown["mask"] = mask
     if args.saliency:
         shown["saliency"] = views.Saliency(policy.file)
-    if policy.cameras:
-        shown = views.for_each_camera(policy, shown)
+    shown = views.for_each_camera(policy, shown)
     columns, labels = zip(*(film(policy, mode, list(shown.values()), args) for mode in modes), strict=True)
     headings = [[mode, label.partition(" (")[0]] for mode, label in zip(modes, labels, strict=True)]
     sheet.write(out, sheet.sheets(list(columns), headings, list(shown), args.scale), args.fps)

@@ -150,21 +150,23 @@ class Saliency:
 
 
 def for_each_camera(policy: Policy, views: dict[str, View]) -> dict[str, View]:
-    """The same views of a robot's observation, camera by camera. Saliency is that of a chunk's first action."""
+    """The same views of a whole observation, camera by camera. Saliency is that of a chunk's first action."""
 
     def picture(view: View, index: int, obs: dict[str, Any]) -> np.ndarray:
-        pixels = obs["frames"][index].transpose(2, 0, 1)
+        pixels = obs["frames"][index].transpose(2, 0, 1) if policy.cameras else obs["pixels"]
         if not isinstance(view, Saliency):
             return view(pixels)
-        frames, joints = policy.inputs(obs)
+        seen, *joints = policy.inputs(obs)
 
         def first_action(images: torch.Tensor) -> torch.Tensor:
-            return view.network([*frames[:index], images.movedim(1, 3), *frames[index + 1 :]], joints)[:, 0]
+            if not policy.cameras:
+                return view.network(images, *joints)
+            return view.network([*seen[:index], images.movedim(1, 3), *seen[index + 1 :]], *joints)[:, 0]
 
         return view(pixels, first_action)
 
     return {
-        f"{camera} {name}": functools.partial(picture, view, index)
-        for index, camera in enumerate(policy.cameras)
+        f"{camera} {name}".strip(): functools.partial(picture, view, index)
+        for index, camera in enumerate(policy.cameras or [""])
         for name, view in views.items()
     }

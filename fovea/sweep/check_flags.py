@@ -19,7 +19,7 @@ def parse(script: Any, flags: list[str]) -> dict[str, Any] | str:
     try:
         with contextlib.redirect_stderr(said), contextlib.redirect_stdout(said):
             args = script.parse_args(flags)
-            settings = vars(args)
+            settings = {name: value for name, value in vars(args).items() if name != "env_kwargs"}  # "env" has them
             if settings.get("data") and hasattr(script, "open_data"):  # only the script knows what it reads of a set
                 return settings | {"data_sha1": script.open_data(args).fingerprint}
             return settings
@@ -30,12 +30,17 @@ def parse(script: Any, flags: list[str]) -> dict[str, Any] | str:
         return str(error)
 
 
-def main(path: Path) -> None:
+def load(path: Path) -> Any:
     sys.path[0], sys.dont_write_bytecode = str(path.parent), True  # imports find what they will find when it runs
     spec = importlib.util.spec_from_file_location("checked_script", path)
     assert spec and spec.loader
     script = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(script)
+    return script
+
+
+def main(path: Path) -> None:
+    script = load(path)
     answers = [parse(script, flags) for flags in json.load(sys.stdin)]
     gpus = sys.modules["torch"].cuda.device_count() if "torch" in sys.modules else 0
     print("\n" + json.dumps({"answers": answers, "gpus": gpus}, default=str))

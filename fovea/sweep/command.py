@@ -24,13 +24,14 @@ import tyro
 
 from envs import UserError, origins
 from envs.data.locations import expand as expand_path
+from envs.machine import cores
 from envs.own import experts
 from envs.stopping import STOPPED
-from envs.tasks import INTENSITIES
 from fovea.runs import LOG
 from fovea.scripts import SCRIPTS
-from fovea.sweep import history, inputs, launch
+from fovea.sweep import forecast, history, inputs, launch, papers
 from fovea.sweep.launch import Job
+from fovea.sweep.papers import NAMED
 
 HERE = Path(__file__).resolve().parent
 
@@ -46,6 +47,8 @@ class Args:
     named: str | None = None  # a paper's table, which gives the scripts and tasks; `--named list` shows them
     root: Path = Path("runs/sweep")  # where the runs' folders go
     dry_run: bool = False  # check the commands and print them
+    estimate: bool = True  # named: first time a few seconds of each script, and say how long the runs will take
+    stand_ins: bool = False  # named: train at `paper` although some of the papers' data is missing
     workers: int | None = None  # runs at a time; by default one a GPU, and on Slurm as many as it starts
     gpus: int | None = None  # how many to use, by default all that are visible; on Slurm, a job's 0 or 1 (the default)
     slurm: bool = False  # submit the runs to Slurm
@@ -57,35 +60,6 @@ class Args:
     sbatch: tuple[str, ...] = ()  # Slurm: further options, as in account=lab qos=low gres=gpu:a100:1
 
 
-FIVE = ("cartpole_swingup", "walker_stand", "walker_walk", "ball_in_cup_catch", "finger_spin")
-SIX = (*FIVE[1:], "finger_turn_easy", "cheetah_run")
-TWO = ("walker_walk", "finger_spin")
-RMDB = ("rmdb_hammer", "rmdb_pegbox", "rmdb_push", "rmdb_reach")
-RIVALS = ("sam_expert", "sgqn", "tlda", "vai")
-TABLE1 = ("eagle", "svea --aug overlay,none", "drqv2", "rad", "soda", *RIVALS)
-Q_MASK = "drqv2 --aug overlay --mask"
-DISTRACTING = " --eval-modes " + " ".join(f"distracting_{intensity}" for intensity in INTENSITIES)
-# The papers' tables and figures that need training: (scripts, tasks).
-NAMED: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
-    "eagle-table1": (TABLE1, ("cartpole_swingup", *SIX)),
-    "eagle-table2": (("eagle", "svea", *RIVALS), RMDB),
-    "eagle-table3": (("eagle --mask,--no-mask", "drqv2 --aug none,overlay", Q_MASK), SIX),
-    "eagle-figure4": (tuple(row + DISTRACTING for row in TABLE1), ("cartpole_swingup", *SIX)),
-    "eagle-figure6": (("eagle --mask,--no-mask", Q_MASK), ("dogb_drawer",)),
-    "eagle-figure7": (
-        ("svea", "soda --aug conv", "sgqn", "vai", "plus_expert --method svea,soda,sgqn,vai"),
-        ("rmdb_pegbox",),
-    ),
-    "eagle-figure10": (("eagle", "eagle --beta 0", "eagle --lam 0", "eagle --no-ae"), FIVE),
-    "dda-table1": (
-        ("dda", "d3a", "svea --aug conv,overlay,none", "pad", "soda --aug conv,overlay", "tlda", "tlda --aug overlay"),
-        FIVE,
-    ),
-    "dda-table4": (("d3a", "d3a --stable-steps 0"), TWO),
-    "dda-table5": (("dda", "d3a", "pieg", "sgqn", "vai"), FIVE),
-    "dda-figure5": (("dda", "dda --augs conv", "d3a", "d3a --quantile never"), TWO),
-    "dda-figure7": (("d3a --quantile quartile,median,never",), TWO),
-}
 OURS = {"--env": "--envs", "--seed": "--seeds", "--preset": "--preset", "--run-dir": "--root", "--device": "--gpus"}
 # The settings that may change within one run's folder.
 RESUMABLE = re.compile("device|compile|track|checkpoint_every|eval_(every|modes|episodes)|video_dir")
@@ -158,6 +132,12 @@ def expand(flags: list[str]) -> list[list[str]]:
     return [[word for word in chosen if word] for chosen in itertools.product(*alternatives(flags))]
 
 
+def task_flags(flags: list[str]) -> list[str]:
+    """--env-kwargs and its words, without which some ids name no task."""
+    first = next((index for index, word in enumerate(flags) if re.fullmatch("--env.kwargs", word)), len(flags))
+    return [*flags[first : first + 1], *itertools.takewhile(lambda word: word[:2] != "--", flags[first + 1 :])]
+
+
 def check_size(args: Args, lines: list[list[str]]) -> None:
     """`lines` are the flags of each script. The runs are counted without being listed."""
     size = len(args.envs) * len(args.seeds) * sum(math.prod(map(len, alternatives(line))) for line in lines)
@@ -213,7 +193,9 @@ def plan(args: Args, flags: list[str]) -> tuple[list[Job], int]:
         raise UserError("Two of the scripts have the same name, which their results would share. Rename one.")
     jobs: dict[Path, Job] = {}
     for script, choices in variants.items():
-        cases = list(itertools.product(args.envs, [[], *choices]))  # with no flags first, to compare the others with
+        cases = list(
+            itertools.product(args.envs, [task_flags(choices[0]), *choices])
+        )  # first the preset, to compare with
         lines = [["--env", task, "--preset", args.preset, *chosen] for task, chosen in cases]
         answers, gpus = ask_script(script, lines, args.gpus != 0)
         code = origins.code_fingerprint(script)
@@ -250,6 +232,35 @@ def slurm_parameters(args: Args) -> dict[str, Any]:
     }
 
 
+def srun(args: Args) -> list[str]:
+    """Runs a short command with a job's resources."""
+    job = slurm_parameters(args)
+    options = {name: job[name] for name in ("partition", "cpus_per_task", "mem", "gpus_per_node")}
+    options |= job["additional_parameters"] | {"time": min(60, args.minutes), "requeue": None}
+    words = {f"--{name.replace('_', '-')}": value for name, value in options.items() if value is not None}
+    return ["srun", *(name if value is True else f"{name}={value}" for name, value in words.items())]
+
+
+def look_ahead(args: Args, todo: list[Job], gpus: list[str]) -> None:
+    """A paper's table takes thousands of hours, which other data would waste."""
+    missing = forecast.missing_data(todo)
+    for line in missing:
+        print(f"# Missing: {line}", flush=True)
+    if missing and args.preset == "paper" and not (args.stand_ins or args.dry_run):
+        raise UserError("The scores would not be comparable with the paper's. Download that data, or add --stand-ins.")
+    if not args.estimate:
+        return
+    if args.slurm and not shutil.which("srun"):
+        print("# The hours are measured on a node, by srun, which is not here.")
+        return
+    at_once = args.workers or (None if args.slurm else len(gpus) or 1)
+    environ = launch.environment(args.cpus if args.slurm else max(1, cores() // (at_once or 1)))
+    if not args.slurm:
+        environ["CUDA_VISIBLE_DEVICES"] = gpus[0] if gpus else ""
+    for line in forecast.hours(todo, at_once, srun(args) if args.slurm else [], environ):
+        print(f"# {line}", flush=True)
+
+
 def main(argv: list[str]) -> int:
     args, flags = parse_args(argv)
     jobs, count = plan(args, flags)
@@ -260,6 +271,12 @@ def main(argv: list[str]) -> int:
     for job in jobs:
         if doubt := history.doubt(job):
             print(f"warning: {job.folder} {doubt}. A new --root starts anew.", file=sys.stderr)
+    gpus = [] if args.slurm else launch.visible_gpus(count)
+    if (args.gpus or 0) > len(gpus) and not (args.slurm or args.dry_run):
+        raise UserError(f"--gpus {args.gpus} is more than the {len(gpus)} that are visible here.")
+    gpus = gpus[: args.gpus]
+    if args.named and todo:
+        look_ahead(args, todo, gpus)
     if args.dry_run:
         for job in todo:
             print(shlex.join(job.next_command()))
@@ -268,17 +285,14 @@ def main(argv: list[str]) -> int:
     failed: list[Job] = []
     stopped = False
     if not args.slurm:
-        gpus = launch.visible_gpus(count)
-        if (args.gpus or 0) > len(gpus):
-            raise UserError(f"--gpus {args.gpus} is more than the {len(gpus)} that are visible here.")
-        gpus = gpus[: args.gpus]
         failed, stopped = launch.run_here(todo, min(args.workers or len(gpus) or 1, len(jobs)), gpus)
     else:
         if todo:
             launch.submit(todo, args.root / "slurm", slurm_parameters(args))
-        if not args.wait:
+        if left and not args.wait:
             return 0
-        print("Waiting. Ctrl-C leaves the jobs in the queue.", flush=True)
+        if left:
+            print("Waiting. Ctrl-C leaves the jobs in the queue.", flush=True)
         launch.wait_for(left)
         failed = [job for job in left if not job.finished()]
 
@@ -288,6 +302,9 @@ def main(argv: list[str]) -> int:
         print(f"  see {job.folder / LOG}{slurm_log}")
     if stopped:
         raise KeyboardInterrupt
+    if args.named and (finished := [job for job in jobs if job.finished()]):
+        print(f"\n{papers.write_report(args.named, finished, args.root)}")
+        print(f"Wrote {args.root / args.named}.md, .tex and .csv.")
     return 1 if failed else 0
 
 
