@@ -131,7 +131,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         eval_modes=("train", "backgrounds", "scenarios")),
     "* *:*": dict(action_repeat=1),  # a gymnasium environment
     "* *:Fetch*": dict(frame_stack=1, lam=0.01, lam_scale=0.3),  # as on RMDB
-    "* metaworld:*": dict(action_repeat=2, frame_stack=1, lam=0.01, lam_scale=0.3),
+    "* metaworld:*": dict(action_repeat=2, frame_stack=1, lam=0.01, lam_scale=0.05),
     "quick dogb_*": dict(action_repeat=4),
     "smoke rmdb_*": dict(action_repeat=5),
     "smoke dogb_*": dict(action_repeat=50),
@@ -409,7 +409,8 @@ def sample_batch(replay: "Replay", step: int, args: Args) -> Tensors:
     stacks = torch.cat([replay.stacks(rows, args.frame_stack), rows[:, None] + replay.width], dim=1)
     return {
         "frames": random_shift(replay.get("frame", stacks)),  # by one shift, or all seems to move
-        **{name: replay.get(name, rows) for name in ("label", "proprio") if name in replay.columns},
+        "label": replay.get("label", rows),
+        **({"proprio": replay.get("proprio", rows)} if args.proprio else {}),
         "alpha": torch.full((), alpha, device=args.device),
         "lr": torch.full((), args.lr * left, device=args.device),
     }

@@ -133,7 +133,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "* *:*": dict(action_repeat=1),  # a gymnasium environment
     "* *:Fetch*": dict(frame_stack=1, episode_steps=25, lam=0.01, lam_scale=0.3, far_source=True),
     "* metaworld:*": dict(
-        action_repeat=2, frame_stack=1, episode_steps=60, lam=0.01, lam_scale=0.3, far_source=True),
+        action_repeat=2, frame_stack=1, episode_steps=60, lam=0.01, lam_scale=0.05,
+        far_source=True),
     "smoke rmdb_*": dict(action_repeat=5),
     "smoke dogb_*": dict(action_repeat=50),
 }  # fmt: skip
@@ -580,7 +581,8 @@ def sample_batch(replay: "Replay", step: int, args: Args) -> tuple[Tensors, Tens
     batch = {
         "obs": replay.get("frame", stacks).flatten(1, 2),
         "next_frame": replay.get("frame", rows + replay.width),
-        **{name: replay.get(name, rows) for name in ("label", "proprio") if name in replay.columns},
+        "label": replay.get("label", rows),
+        **({"proprio": replay.get("proprio", rows)} if args.proprio else {}),
         "lr": torch.full((1,), args.lr * decay, device=args.device),
     }
     return batch, stacks

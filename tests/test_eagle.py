@@ -16,7 +16,7 @@ PRESETS = "paper", "quick", "smoke"
 def agent(picture=255, **changes):
     torch.manual_seed(0)
     args = eagle.Args(device="cpu", compile=False, bf16=False, hidden_dim=8, mask_channels=8, **changes)
-    return eagle.Eagle(48, 2, torch.full((1, 3, 48, 48), picture, dtype=torch.uint8), args)
+    return eagle.Eagle(48, 0, 2, torch.full((1, 3, 48, 48), picture, dtype=torch.uint8), args)
 
 
 def batch(alpha=0.4):

@@ -13,7 +13,7 @@ from envs import panels
 def agent(**changes):
     torch.manual_seed(0)
     args = redraw.Args(device="cpu", compile=False, bf16=False, hidden_dim=8, mask_channels=8, **changes)
-    learner = redraw.Redraw(48, 2, torch.randint(256, (8, 3, 48, 48), dtype=torch.uint8), args)
+    learner = redraw.Redraw(48, 0, 2, torch.randint(256, (8, 3, 48, 48), dtype=torch.uint8), args)
     learner.colors += 100  # as if every colour had been seen under the mask
     return learner
 
@@ -44,7 +44,7 @@ def test_source_and_target_share_a_shift_and_a_far_source_is_another_samples(far
 
 @pytest.mark.parametrize("size", [48, 50, 54, 84, 100, 128])
 def test_the_drawing_has_half_the_side_at_any_size(size):
-    student = redraw.UNetStudent(size, 2, redraw.Args(hidden_dim=8))
+    student = redraw.UNetStudent(size, 0, 2, redraw.Args(hidden_dim=8))
     images = torch.rand(2, 9, size, size)
     assert student.draw(images).shape == (2, 9, size // 2, size // 2)
     assert student(images).shape == (2, 2)

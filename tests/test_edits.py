@@ -21,13 +21,13 @@ BRIEF += " --batch-size 8 --hidden-dim 16 --overlay-count 8 --no-compile --eval-
 
 VIT = """
 class Student(nn.Module):
-    def __init__(self, size, action_dim, args):
+    def __init__(self, size, joints, action_dim, args):
         super().__init__()
         self.patches = nn.Conv2d(3 * args.frame_stack, 16, 12, 12)
         self.vit = nn.TransformerEncoderLayer(16, 2, 16, dropout=0.0, batch_first=True)
         self.head = nn.Linear(16, action_dim)
 
-    def forward(self, pixels):
+    def forward(self, pixels, proprio=None):
         return self.head(self.vit(self.patches(pixels / 255).flatten(2).mT).mean(1)).tanh()
 
 

@@ -18,7 +18,7 @@ from fovea.report import command as report
 from fovea.report import published
 from fovea.scripts import read_head
 from fovea.sweep import command as sweep
-from fovea.sweep import launch
+from fovea.sweep import forecast, launch, papers
 
 SWEEP = [sys.executable, "-m", "fovea", "sweep"]
 
@@ -304,3 +304,52 @@ def test_a_slurm_job_saves_and_requeues_itself_unless_slurm_is_ending_it(slurm, 
     assert ("scontrol requeue 7" in Path("calls").read_text()) == requeued
     if requeued:
         assert subprocess.run(node, env=env).returncode == 0 and events("end")
+
+
+@pytest.fixture
+def table(monkeypatch):
+    """A named sweep of the toy script, which overlays pictures and is scored on video_hard."""
+    monkeypatch.setitem(sweep.NAMED, "eagle-table1", (("my forks/toy.py",), ("a",)))
+    return ["--named", "eagle-table1", "--seeds", "0"]
+
+
+def test_a_papers_table_does_not_start_on_stand_ins_unless_it_is_told_to(table, data, capsys):
+    with pytest.raises(UserError, match="--stand-ins"):
+        sweep.main(table)
+    said = capsys.readouterr().out
+    assert "download places365" in said and "download dmcgb" in said and "davis" not in said and not events()
+
+    (data / "places365").mkdir()
+    assert sweep.main([*table, "--dry-run", "--no-estimate", "--", "--eval-modes", "distracting_0.1"]) == 0
+    assert [text[-7:] for text in capsys.readouterr().out.splitlines() if "Missing" in text] == ["davis`."]
+    assert sweep.main([*table, "--no-estimate", "--stand-ins"]) == 0 and events("end")
+
+
+def test_the_hours_are_each_commands_steps_at_its_pace_with_one_expert_for_a_task_and_seed():
+    jobs, _ = sweep.plan(*sweep.parse_args(["--named", "eagle-table3", "--scripts", "eagle --mask,--no-mask"]))
+    experts = sum(read_head(ROOT / "drqv2_expert.py").preset("paper", task)["total_steps"] for task in papers.SIX)
+    steps = {(Path(key[0]).stem, *key[1:]): steps for key, (_, steps) in forecast.workloads(jobs).items()}
+    assert steps == {("eagle", "--mask"): 15e6, ("eagle", "--no-mask"): 15e6, ("drqv2_expert",): 5 * experts}
+
+    paces = [{"seconds": 0.024, "device": "cuda"}, {"error": "no SAM"}, {"seconds": 0.012, "device": "cuda"}]
+    lines = forecast.hours(jobs, 3, ["sh", "-c", f"echo '{json.dumps(paces)}'"], dict(os.environ))
+    assert [text.split()[0] for text in lines[:3]] == ["100", "fails", "50"]
+    assert "About 150 hours of training on cuda" in lines[3] and "or 50 if 3 at a time" in lines[3]
+
+
+def test_on_slurm_the_timing_gets_a_jobs_resources(table, slurm):
+    Path("bin/srun").write_text("#!/bin/sh\necho $* > asked; echo no such partition >&2; exit 1")
+    with pytest.raises(UserError, match=r"cannot be timed \(no such partition"):
+        sweep.main([*table, "--stand-ins", "--slurm", "--partition", "gpu", "--sbatch", "qos=low"])
+    wanted = "--partition=gpu --cpus-per-task=4 --mem=32G --gpus-per-node=1 --qos=low --time=60"
+    assert Path("asked").read_text().startswith(wanted) and not Path("calls").exists()
+
+
+def test_a_papers_table_is_timed_and_ends_beside_the_published_figures(capsys):
+    Path("teacher.py").write_text("def act(state):\n    return state[:6]\n")
+    argv = "--named eagle-table3 --scripts eagle --envs walker_walk --seeds 0 --preset smoke --gpus 0"
+    assert sweep.main([*argv.split(), "--", "--expert", "teacher.py:act", "--eval-modes", "video_hard"]) == 0
+    said, page = capsys.readouterr().out, Path("runs/sweep/eagle-table3.md").read_text()
+    assert said.index("Missing: Places365") < said.index("hours of training on cpu") < said.index("started")
+    assert page in said and "eagle smoke" in page and "E+Aug, published (EAGLE paper, Table 3)" in page
+    assert "| 883" in page and "| 458" in page and "DDA" not in page

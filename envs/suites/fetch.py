@@ -15,10 +15,11 @@ class FetchTable(Workspace):
     usual_view = View((1.34, 0.75, 0.52), 0.85, azimuth=180, elevation=-35, follows=False)
     long_view = View((1.35, 0.75, 0.4), 1.35, azimuth=180, elevation=-50, follows=False)  # of the sliding table
     robot = "robot0:base_link"
-    scenery = "table0", "robot0:mocap"
+    scenery = ("table_mat",)
 
     def prepare(self, model: Any) -> View:
         view = super().prepare(model)
+        model.geom_group[model.geom_bodyid == model.body("robot0:mocap").id] = 4  # hides the controller's long axes
         return self.long_view if self.simulation.fullpath.endswith("slide.xml") else view
 
     def goal_sites(self) -> list[str]:

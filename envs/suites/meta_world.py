@@ -19,7 +19,7 @@ STEPS = 200  # as in TD-MPC2. Of Meta-World's own 500, an expert would spend mos
 class SawyerTable(Workspace):
     usual_view = View((0, 0.68, 0.12), 1.15, azimuth=165, elevation=-35, follows=False)
     robot = "base"
-    scenery = "tablelink", "RetainingWall"
+    scenery = "table_wood", "wall_metal"
 
     def goal_sites(self) -> list[str]:
         return [name for name, _ in self.simulation._target_site_config]

@@ -12,7 +12,7 @@ class Workspace(Renderer):
 
     usual_view: View
     robot: str  # the body from which the arm descends
-    scenery: tuple[str, ...]  # the bodies that a video hides, besides the floor
+    scenery: tuple[str, ...]  # the materials of the bodies that a video hides, besides the floor
 
     def goal_sites(self) -> list[str]:
         raise NotImplementedError
@@ -53,5 +53,7 @@ class Workspace(Renderer):
         return kinds == -1, scenery
 
     def _is_scenery(self) -> np.ndarray:
+        """For each body. Some tables have no name."""
         model = self.physics.model.ptr
-        return np.array([model.body(index).name in self.scenery for index in range(model.nbody)])
+        materials = [index for index in range(model.nmat) if model.material(index).name in self.scenery]
+        return np.isin(np.arange(model.nbody), model.geom_bodyid[np.isin(model.geom_matid, materials)])

@@ -1,4 +1,4 @@
-"""Times a few seconds of each command's training, in a folder that is thrown away. A sweep runs this where its jobs will run.
+"""Times a few seconds of each command's training. A sweep runs this where its jobs will run.
 
 python -m fovea.sweep.pace < a JSON list of [script, flag, ...]      # the last line printed is the answer, in JSON
 """
