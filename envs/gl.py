@@ -16,7 +16,7 @@ from pathlib import Path
 from envs.errors import UserError
 
 PACKAGES = {"egl": "libegl1 libgl1-mesa-dri", "osmesa": "libosmesa6", "glfw": "libgl1 xvfb"}
-INSTALL_MUJOCO = "Run `pip install mujoco==3.11.0 dm_control==1.0.44`, and for Meta-World add metaworld==3.0.0."
+INSTALL_MUJOCO = "Run `pip install mujoco==4.2.0 dm_control==1.0.54`, and for Meta-World add metaworld==3.0.0."
 SOFTWARE = re.compile("llvmpipe|softpipe|swrast|software|osmesa", re.IGNORECASE)
 
 # A failed attempt can crash, and leaves PyOpenGL bound to the wrong platform, so each one gets its own process.

@@ -89,14 +89,14 @@ def test_a_missing_extra_and_a_mujoco_that_cannot_work_are_named(monkeypatch):
         find_task(PUSH)
 
     real = importlib.metadata.version
-    monkeypatch.setattr(importlib.metadata, "version", lambda name: "4.2.0" if name == "mujoco" else real(name))
+    monkeypatch.setattr(importlib.metadata, "version", lambda name: "5.0.0" if name == "mujoco" else real(name))
     monkeypatch.setattr(gym, "make", lambda *inputs, **options: np.zeros(11) + np.zeros(12))
-    with pytest.raises(UserError, match=r"does not run on MuJoCo 4\.2\.0\. Run `pip install mujoco==3\.11\.0"):
+    with pytest.raises(UserError, match=r"cause is MuJoCo 5\.0\.0.*`pip install mujoco==4\.2\.0"):
         make_env(FETCH, pixels=False)
 
     for program in "PROBE", "SIMULATE":
         monkeypatch.setattr(envs.gl, program, "raise AttributeError('no flex_interp')")
-    with pytest.raises(UserError, match=r"dm_control \S+ does not run on MuJoCo 4\.2\.0 .*flex_interp"):
+    with pytest.raises(UserError, match=r"dm_control \S+ does not run on MuJoCo 5\.0\.0 .*flex_interp"):
         envs.renderer.__wrapped__()
 
 

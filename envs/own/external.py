@@ -122,10 +122,12 @@ def _make(name: str, options: dict[str, Any]) -> gym.Env:
         raise UserError(f"fovea chooses the {key} of {bare}. Leave it out of --env-kwargs.")
     suite = suites.of(name)
     fix = "Check --env-kwargs against its arguments." if given else SEE_DOCS
+    spec = _spec(name)
+    suites.mend()
     with blaming(f"Cannot make {name}", (suite and suites.advice()) or fix):
         if suite:
-            return suite.make(_spec(name), given | options)
-        return gym.make(_spec(name), disable_env_checker=True, **given, **options)
+            return suite.make(spec, given | options)
+        return gym.make(spec, disable_env_checker=True, **given, **options)
 
 
 def make(

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import re
+import sys
 from importlib import import_module, metadata
 
 import gymnasium as gym
@@ -14,7 +15,7 @@ from envs.suites.meta_world import MetaWorld
 from envs.suites.suite import Suite
 
 SUITES = Fetch(), MetaWorld()
-MUJOCO = (3, 8), (3, 12)  # both run from the first version on, and not from the second
+MUJOCO = (3, 8), (4, 2)  # the first and the last version on which both have run
 
 
 def of(name: str) -> Suite | None:
@@ -41,9 +42,20 @@ def full_name(suite: Suite, name: str) -> str:
     return f"{suite.module}:{known[wanted.lower()]}"
 
 
+def mend() -> None:
+    """Lets the suites that have been imported, also by a user's module, run on today's MuJoCo.
+
+    The last MuJoCo on which both run unaided is 3.11. It lays textures on floors differently, so going back to it
+    would change DMC-GB's frames under every stored policy.
+    """
+    for suite in SUITES:
+        if sys.modules.get(suite.module):
+            suite.mend()
+
+
 def advice() -> str | None:
     """What to do when a suite's environment cannot be made, if MuJoCo's version is a cause."""
     version = metadata.version("mujoco")
-    if MUJOCO[0] <= tuple(map(int, version.split(".")[:2])) < MUJOCO[1]:
+    if MUJOCO[0] <= tuple(map(int, version.split(".")[:2])) <= MUJOCO[1]:
         return None
-    return f"It does not run on MuJoCo {version}. {INSTALL_MUJOCO}"
+    return f"The likely cause is MuJoCo {version}, on which it has never run. {INSTALL_MUJOCO}"

@@ -1,5 +1,6 @@
 """gymnasium-robotics' Fetch arm (Plappert et al. 2018)."""
 
+import functools
 import re
 from typing import Any
 
@@ -39,3 +40,19 @@ class Fetch(Suite):
     def expert(self, env_id: str, arguments: dict[str, Any]) -> str | None:
         name = CONTROLLERS.get(re.sub(r"Fetch|Dense|-v\d+", "", env_id))
         return name and f"envs.suites.fetch_controllers:{name}"
+
+    def mend(self) -> None:
+        """Its accessors of joints assert that a NumPy integer is among MuJoCo's enums, which fails from 3.12 on."""
+        from gymnasium_robotics.utils import mujoco_utils
+
+        for field in "qpos", "qvel":
+            setattr(mujoco_utils, f"get_joint_{field}", functools.partial(_get_joint, field))
+            setattr(mujoco_utils, f"set_joint_{field}", functools.partial(_set_joint, field))
+
+
+def _get_joint(field: str, model: Any, data: Any, name: str) -> Any:
+    return getattr(data.joint(name), field).copy()
+
+
+def _set_joint(field: str, model: Any, data: Any, name: str, value: Any) -> None:
+    getattr(data.joint(name), field)[:] = value

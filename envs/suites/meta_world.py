@@ -54,6 +54,12 @@ class MetaWorld(Suite):
 
         return f"metaworld.policies:{ENV_POLICY_MAP[_task(arguments)].__name__}"
 
+    def mend(self) -> None:
+        """It fills a weld's whole row of data, which has grown from 11 numbers to 12."""
+        from metaworld.sawyer_xyz_env import SawyerMocapBase
+
+        SawyerMocapBase.reset_mocap_welds = _reset_welds
+
     def make(self, spec: EnvSpec, options: dict[str, Any]) -> gym.Env:
         """Each episode draws its own object and goal. Meta-World would keep one, or fifty, which pixels give away."""
         warnings.filterwarnings("ignore", "Constant.s. may be too high")  # its policies count on being clipped
@@ -68,6 +74,14 @@ class MetaWorld(Suite):
         base._freeze_rand_vec = False
         base.seeded_rand_vec = True
         return env
+
+
+def _reset_welds(env: Any) -> None:
+    import mujoco
+
+    anchor, place, turn, torque_scale = (0, 0, 0), (0, 0, 0), (-1, 0, 0, 0), 5
+    welds = env.model.eq_type == int(mujoco.mjtEq.mjEQ_WELD)
+    env.model.eq_data[welds, :11] = *anchor, *place, *turn, torque_scale
 
 
 def _task(arguments: dict[str, Any]) -> str:

@@ -28,6 +28,10 @@ class Suite:
         """A scripted teacher, as `module:name`."""
         raise NotImplementedError
 
+    def mend(self) -> None:
+        """Replaces the package's functions that fail on a later MuJoCo by ones that do the same on any."""
+        raise NotImplementedError
+
     def make(self, spec: EnvSpec, options: dict[str, Any]) -> gym.Env:
         return gym.make(spec, disable_env_checker=True, **options)
 
