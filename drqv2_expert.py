@@ -126,7 +126,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         hidden_dim=32, compile=False, checkpoint_every=12, eval_every=20, eval_episodes=1),
     "* rmdb_*": dict(action_repeat=1),
     "* dogb_*": dict(action_repeat=1),
-    "* *:*": dict(action_repeat=1),  # a gymnasium environment
+    "[pq]* *:*": dict(action_repeat=1),  # a gymnasium environment, under paper and quick
     "quick rmdb_*": dict(
         total_steps=12_000, gamma=0.9, noise_start=0.6, noise_end=0.2, noise_steps=5000,
         hidden_dim=128, decay_steps=4000, eval_episodes=100),

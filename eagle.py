@@ -129,9 +129,9 @@ PRESETS: dict[str, dict[str, Any]] = {
     "* dogb_*": dict(
         action_repeat=1, frame_stack=1, lam=0.01, lam_scale=0.1, buffer_size=100_000,
         eval_modes=("train", "backgrounds", "scenarios")),
-    "* *:*": dict(action_repeat=1),  # a gymnasium environment
+    "[pq]* *:*": dict(action_repeat=1),  # a gymnasium environment, under paper and quick
     "* *:Fetch*": dict(frame_stack=1, lam=0.01, lam_scale=0.3),  # as on RMDB
-    "* metaworld:*": dict(action_repeat=2, frame_stack=1, lam=0.01, lam_scale=0.05),
+    "[pq]* metaworld:*": dict(action_repeat=2, frame_stack=1, lam=0.01, lam_scale=0.05),
     "quick dogb_*": dict(action_repeat=4),
     "smoke rmdb_*": dict(action_repeat=5),
     "smoke dogb_*": dict(action_repeat=50),

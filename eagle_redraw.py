@@ -130,9 +130,9 @@ PRESETS: dict[str, dict[str, Any]] = {
     "* dogb_*": dict(
         action_repeat=4, frame_stack=1, episode_steps=50, lam=0.01, lam_scale=0.1,
         eval_modes=("train", "backgrounds", "scenarios")),
-    "* *:*": dict(action_repeat=1),  # a gymnasium environment
+    "[pq]* *:*": dict(action_repeat=1),  # a gymnasium environment, under paper and quick
     "* *:Fetch*": dict(frame_stack=1, episode_steps=25, lam=0.01, lam_scale=0.3, far_source=True),
-    "* metaworld:*": dict(
+    "[pq]* metaworld:*": dict(
         action_repeat=2, frame_stack=1, episode_steps=60, lam=0.01, lam_scale=0.05,
         far_source=True),
     "smoke rmdb_*": dict(action_repeat=5),

@@ -111,7 +111,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "acrobot_swingup", "cartpole_swingup_sparse", "cheetah_run", "finger_turn_*", "hopper_hop",
         "quadruped_*", "reacher_*", "walker_run")},
     "quick *": dict(
-        num_envs=2, action_repeat=4, frame_stack=2, image_size=48, total_steps=30_000,
+        num_envs=1, action_repeat=4, frame_stack=2, image_size=48, total_steps=30_000,
         start_steps=500, update_every=1, batch_size=8, lr=7e-4, gamma=0.97, tau=0.03, noise_end=0.2,
         noise_steps=5000, feature_dim=64, hidden_dim=256, encoder_dim=128, overlay_count=8192,
         layer_norm=True, lr_decay=True, action_penalty=0.1, echo=6, fast_render=True,
@@ -130,7 +130,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "* dogb_*": dict(
         action_repeat=1, frame_stack=1, buffer_size=100_000,
         eval_modes=("train", "backgrounds", "scenarios")),
-    "* *:*": dict(action_repeat=1),  # a gymnasium environment
+    "[pq]* *:*": dict(action_repeat=1),  # a gymnasium environment, under paper and quick
     "quick dogb_*": dict(action_repeat=4),
     "smoke rmdb_*": dict(action_repeat=5, eval_modes=("train", "test1")),
     "smoke dogb_*": dict(action_repeat=50),

@@ -118,7 +118,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "* dogb_*": dict(
         action_repeat=1, frame_stack=1, buffer_size=100_000,
         eval_modes=("train", "backgrounds", "scenarios")),
-    "* *:*": dict(action_repeat=1),  # a gymnasium environment
+    "[pq]* *:*": dict(action_repeat=1),  # a gymnasium environment, under paper and quick
     "quick dogb_*": dict(action_repeat=4),
     "smoke rmdb_*": dict(action_repeat=5, eval_modes=("train", "test1")),
     "smoke dogb_*": dict(action_repeat=50),

@@ -108,7 +108,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "* finger_*": dict(action_repeat=2),
     "* cartpole_*": dict(action_repeat=8),
     "quick *": dict(
-        num_envs=2, total_steps=30_000, start_steps=500, batch_size=32, lr=7e-4, gamma=0.97,
+        num_envs=1, total_steps=30_000, start_steps=500, batch_size=32, lr=7e-4, gamma=0.97,
         tau=0.05, encoder_tau=0.1, temperature_lr=1e-3, feature_dim=64, hidden_dim=256,
         overlay_count=8192, encoder="small", n_step=3, layer_norm=True, lr_decay=True,
         fast_render=True, checkpoint_every=1000, eval_every=10_000,
@@ -128,7 +128,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "* dogb_*": dict(
         action_repeat=1, frame_stack=1, buffer_size=100_000,
         eval_modes=("train", "backgrounds", "scenarios")),
-    "* *:*": dict(action_repeat=1),  # a gymnasium environment
+    "[pq]* *:*": dict(action_repeat=1),  # a gymnasium environment, under paper and quick
     "quick dogb_*": dict(action_repeat=4),
     "smoke rmdb_*": dict(action_repeat=5, eval_modes=("train", "test1")),
     "smoke dogb_*": dict(action_repeat=50),
