@@ -24,7 +24,7 @@ def push(state: np.ndarray) -> np.ndarray:
     error = (behind - bearing + np.pi) % (2 * np.pi) - np.pi
     astray = np.clip(abs(error) / 0.3 - 0.7, 0, 1)  # A gradual change is easier to imitate.
     angle = bearing + np.clip(error * (2 - astray), -0.9, 0.9)
-    pressing = 0.05 - min(0.05, norm((goal - block)[:2]))
+    pressing = 0.05 - min(0.05, float(norm((goal - block)[:2])))
     radius = astray * 0.1 + (1 - astray) * pressing
     return towards(block + radius * np.array([np.cos(angle), np.sin(angle), 0]) - hand)
 

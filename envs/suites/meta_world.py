@@ -58,7 +58,7 @@ class MetaWorld(Suite):
         """It fills a weld's whole row of data, which has grown from 11 numbers to 12."""
         from metaworld.sawyer_xyz_env import SawyerMocapBase
 
-        SawyerMocapBase.reset_mocap_welds = _reset_welds
+        SawyerMocapBase.reset_mocap_welds = _reset_welds  # type: ignore[method-assign, assignment]
 
     def make(self, spec: EnvSpec, options: dict[str, Any]) -> gym.Env:
         """Each episode draws its own object and goal. Meta-World would keep one, or fifty, which pixels give away."""
