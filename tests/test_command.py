@@ -174,7 +174,7 @@ def test_the_onnx_file_acts_as_the_policy_does_and_is_not_written_otherwise(run,
     pixels = np.random.default_rng(0).integers(256, size=(3, 9, 84, 84), dtype=np.uint8)
     wanted = policy.network(run / "policy.pt2")(torch.as_tensor(pixels))
     np.testing.assert_allclose(session.run(["action"], {"pixels": pixels})[0], wanted, atol=1e-4)
-    monkeypatch.setattr(export, "convert", lambda _: (run / "policy.onnx").read_bytes())
+    monkeypatch.setattr(export, "convert", lambda *_: (run / "policy.onnx").read_bytes())
     released_policy("cartpole_swingup", frames=3)
     with pytest.raises(UserError, match="actions are off"):
         export.main(export.Args("sent.pt2"))

@@ -74,7 +74,7 @@ def test_eq_6_gives_each_frame_its_own_mask():
 
 def test_eq_7_is_on_the_augmented_observation():
     learner, data = agent(mask=False), batch(alpha=1.0)  # so the student sees only the white picture
-    learner.student.forward = lambda pixels: pixels.flatten(1)[:, :2] / 255
+    learner.student.forward = lambda pixels, proprio: pixels.flatten(1)[:, :2] / 255
     data["label"] = torch.tensor([[0.0, 3], [1, 1], [1, 0], [1, 1]])
     assert learner.student_losses(data)["student"] == pytest.approx((5 + 0 + 1 + 0) / 4)
 

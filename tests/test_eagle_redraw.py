@@ -79,7 +79,7 @@ def test_clean_samples_reach_the_acting_layers_as_true_drawings_with_their_own_l
     data["label"] = torch.tensor([[1.0], [0.2], [0.4], [0.0]])
     data["mask"][3] = 0
     learner.student.draw = lambda images: torch.full((len(images), 9, 24, 24), np.log(3))  # 0.75 everywhere
-    learner.student.act = lambda drawings: drawings.mean((1, 2, 3))[:, None]
+    learner.student.act = lambda drawings, proprio: drawings.mean((1, 2, 3))[:, None]
     losses = {name: loss.item() for name, loss in learner.student_losses(data).items()}
     wanted = {"distillation": 0.25**2 / 4, "redrawing": -0.2 * np.log(0.75) - 0.8 * np.log(0.25)}
     assert losses == pytest.approx(wanted | {"student": wanted["distillation"] + 100 * wanted["redrawing"]}, rel=1e-4)

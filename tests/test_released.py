@@ -154,7 +154,8 @@ def test_a_migration_may_be_killed_at_any_write_and_repeated(monkeypatch):
 def student_outputs(script, args, weights, frames, sizes):
     """As `freeze.student_outputs`."""
     redraws = script.NAME == "eagle_redraw"
-    agent = (script.Redraw if redraws else script.Eagle)(*sizes.values(), torch.empty(0), args)
+    size, actions = sizes.values()
+    agent = (script.Redraw if redraws else script.Eagle)(size, 0, actions, torch.empty(0), args)
     agent.load_state_dict(weights)
     batch = freeze.student_batch(**sizes)
     obs, mask = batch["obs"].unflatten(1, (3, 3)) / 255, batch["mask"][:, :, None]
@@ -164,7 +165,7 @@ def student_outputs(script, args, weights, frames, sizes):
     found = {"actions": agent.student(batch["obs"]), "mask": agent.mask_model.encode(obs.flatten(0, 1))[1]}
     if redraws:
         found["drawings"] = agent.student.draw(obs.flatten(1, 2)).sigmoid()
-        found["actions_on_true_drawings"] = agent.student.act(F.avg_pool2d((mask * obs).flatten(1, 2), 2))
+        found["actions_on_true_drawings"] = agent.student.act(F.avg_pool2d((mask * obs).flatten(1, 2), 2), None)
         kept, seen = agent.colors
         means = (kept / (seen + 1))[script.color_bins(frames / 255)].view(4, 1, *frames.shape[2:])
         found["tight_mask"] = means * (agent.mask_model(frames / 255) > 0.2)

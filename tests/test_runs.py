@@ -120,6 +120,7 @@ def test_the_student_and_the_expert_collect_equal_steps_and_labels_have_no_noise
     monkeypatch.setattr(script.Replay, "add", add)
     monkeypatch.setattr(script.envs.Tasks, "step", step)
     own = ["--expert-noise", noise, "--mask-steps", 300] if noise else []
+    own += ["--action-repeat", 1]
     flags = "--env short:Short-v0 --expert short:act --total-steps 160 --start-steps 156 --image-size 48"
     train(script, *flags.split(), *own, "--eval-modes", "train", "--eval-every", 0, "--run-dir", "run")
 

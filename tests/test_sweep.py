@@ -352,4 +352,4 @@ def test_a_papers_table_is_timed_and_ends_beside_the_published_figures(capsys):
     said, page = capsys.readouterr().out, Path("runs/sweep/eagle-table3.md").read_text()
     assert said.index("Missing: Places365") < said.index("hours of training on cpu") < said.index("started")
     assert page in said and "eagle smoke" in page and "E+Aug, published (EAGLE paper, Table 3)" in page
-    assert "| 883" in page and "| 458" in page and "DDA" not in page
+    assert "| 882.5" in page and "| 457.8" in page and "DDA" not in page

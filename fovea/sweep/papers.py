@@ -48,14 +48,8 @@ def write_report(name: str, jobs: list[Job], root: Path) -> str:
     algos = {Path(job.command[1]).stem for job in jobs}
     own = [row for row in published.read() if row["paper"] == PAPERS[paper]]
     printed = [row for row in own if row["table"] == table or row["method"].lower().split()[0] in algos]
-    args = report.Args(
-        tuple(job.folder for job in jobs),
-        scripts=tuple({Path(job.command[1]) for job in jobs}),
-        latex=root / f"{name}.tex",
-        csv=root / f"{name}.csv",
-    )
-    text = report.report(
-        args, sorted(printed, key=lambda row: row["table"] != table)
-    )  # of two prints, the first stands
+    printed.sort(key=lambda row: row["table"] != table)  # where a figure is printed twice, the first stands
+    args = report.Args(tuple(job.folder for job in jobs), latex=root / f"{name}.tex", csv=root / f"{name}.csv")
+    text = report.report(args, printed)
     files.write_bytes(root / f"{name}.md", text.encode())
     return text
