@@ -18,6 +18,7 @@ from envs.episodes import Episode
 from envs.own import experts
 from envs.own.labelling import find_program
 from envs.stopping import on_signal
+from envs.tasks import find_task
 
 if TYPE_CHECKING:  # it needs the demos extra
     from envs.demos.writer import Writer
@@ -30,7 +31,7 @@ class Args:
     env: tyro.conf.Positional[str]  # a MuJoCo task, as listed by `python -m envs list`, or a gymnasium id
     out: Path  # a new folder
     episodes: int = 200
-    expert: str | None = None  # a run folder, .pt2 or module:callable; by default one is trained
+    expert: str | None = None  # a run folder, .pt2 or module:callable; by default a suite's own, or one is trained
     cameras: tuple[str, ...] = ()  # names or numbers; by default the task's first three
     image_size: int = 128  # side of a frame in pixels
     after_success: int = 5  # an episode ends so many steps after its task is done, as a person would end it
@@ -106,7 +107,11 @@ def main(args: Args) -> Path:
     with Rig(env, "train", args.seed, repeat, args.image_size, args.cameras) as rig:
         out.mkdir(parents=True, exist_ok=True)  # before the wait for an expert
         flags = "env", "preset", "seed", "action_repeat", "device"  # eagle.py's, so that the two share an expert
-        name = args.expert or eagle.run_script("drqv2_expert", replace(settings, seed=args.seed), *flags)
+        name = (
+            args.expert
+            or find_task(env).expert
+            or eagle.run_script("drqv2_expert", replace(settings, seed=args.seed), *flags)
+        )
         record(rig, load_expert(name, env, repeat, args.seed), for_rig(out, rig), args)
     return out
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 from updates import VARIANTS, calls
 
+import eagle_redraw
 from envs import demos
 from fovea.check import command as check
 from fovea.speed.updates import measure
@@ -97,3 +98,10 @@ def test_check_stops_resumes_times_and_scores_a_script():
     (row,) = json.loads(Path("runs/check.json").read_text())["runs"]
     assert row["error"] is None and 84 <= row["resumed_at"] < 664 and row["return"] > 0
     assert row["projected_hours"] == pytest.approx(row["full_steps"] / row["steps_per_second"] / 3600)
+
+
+@pytest.mark.parametrize("preset", ["smoke", "paper"])
+def test_check_tries_both_phases_of_the_redrawing_students_mask(preset, tmp_path):
+    _, (trial,) = check.make_trials(check.Args(scripts=("eagle_redraw",)), "cpu", preset, tmp_path)
+    args = eagle_redraw.parse_args(trial.command[2:])
+    assert args.start_steps + args.num_envs < trial.stop_step < args.mask_steps < args.total_steps / 2

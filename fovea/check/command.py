@@ -45,6 +45,7 @@ def make_trials(args: Args, device: str, preset: str, root: Path) -> tuple[list[
         **{"env": envs.find_task(args.env).name, "preset": preset, "device": device, "images": 6, "overlay_count": 512},
         **{"eval_every": 0, "eval_modes": "train", "eval_episodes": 1},
         **{"random_steps": 64, "stage_updates": 10},  # VAI's first two stages
+        **{"mask_steps": 128},  # so that eagle_redraw.py trains with a mask that learns, and then with one that is kept
         **{"expert": root / "drqv2_expert", "segmenter": root / "segnet_pretrain"},
     }
     wanted = [name for name in CHOICES if name in args.scripts or name in map(TEACHERS.get, args.scripts)]
