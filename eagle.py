@@ -407,13 +407,15 @@ def sample_batch(replay: "Replay", step: int, args: Args) -> Tensors:
     left = min(1, max(0, args.total_steps - step) / args.decay_steps) if args.decay_steps else 1
     rows = replay.sample(args.batch_size, args.frame_stack)
     stacks = torch.cat([replay.stacks(rows, args.frame_stack), rows[:, None] + replay.width], dim=1)
-    return {
+    batch = {
         "frames": random_shift(replay.get("frame", stacks)),  # by one shift, or all seems to move
         "label": replay.get("label", rows),
-        **({"proprio": replay.get("proprio", rows)} if args.proprio else {}),
         "alpha": torch.full((), alpha, device=args.device),
         "lr": torch.full((), args.lr * left, device=args.device),
     }
+    if args.proprio:
+        batch["proprio"] = replay.get("proprio", rows)
+    return batch
 
 
 class Replay:

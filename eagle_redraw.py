@@ -582,9 +582,10 @@ def sample_batch(replay: "Replay", step: int, args: Args) -> tuple[Tensors, Tens
         "obs": replay.get("frame", stacks).flatten(1, 2),
         "next_frame": replay.get("frame", rows + replay.width),
         "label": replay.get("label", rows),
-        **({"proprio": replay.get("proprio", rows)} if args.proprio else {}),
         "lr": torch.full((1,), args.lr * decay, device=args.device),
     }
+    if args.proprio:
+        batch["proprio"] = replay.get("proprio", rows)
     return batch, stacks
 
 
