@@ -106,8 +106,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         total_steps=130_000, action_repeat=4, episode_steps=125, gamma=0.98, noise_start=0.7,
         noise_end=0.4, action_penalty=0.1, decay_steps=40_000, standardize=True),
     "quick finger_turn_*": dict(
-        total_steps=80_000, action_repeat=4, episode_steps=50, gamma=0.95, noise_start=1.0,
-        noise_end=0.2, noise_steps=30_000, decay_steps=25_000, standardize=True),
+        total_steps=200_000, action_repeat=4, episode_steps=50, noise_start=1.0,
+        noise_end=0.2, noise_steps=30_000, decay_steps=70_000, standardize=True),
     "quick ball_in_cup_*": dict(
         total_steps=30_000, action_repeat=4, episode_steps=75, noise_start=1.0, noise_steps=12_000,
         decay_steps=10_000),
