@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils.tensorboard import SummaryWriter
 from updates import VARIANTS, calls
 
 import eagle_redraw
@@ -98,6 +99,17 @@ def test_check_stops_resumes_times_and_scores_a_script():
     (row,) = json.loads(Path("runs/check.json").read_text())["runs"]
     assert row["error"] is None and 84 <= row["resumed_at"] < 664 and row["return"] > 0
     assert row["projected_hours"] == pytest.approx(row["full_steps"] / row["steps_per_second"] / 3600)
+
+
+def test_check_times_only_what_follows_the_resumption_and_no_run_that_failed(tmp_path):
+    _, (trial,) = check.make_trials(check.Args(scripts=("svea",)), "cpu", "paper", tmp_path)
+    with SummaryWriter(trial.folder) as writer:  # sixteen environments stop at step 80, after the backlog of updates
+        for step, seconds in (80, 1), (80, 2), (112, 60), (160, 61):
+            writer.add_scalar("losses/critic", 0, step, walltime=seconds)
+    trial.resumed_at = 80
+    assert trial.steps_per_second() == 48
+    trial.error = "out of time"
+    assert trial.outcome()["projected_hours"] is None
 
 
 @pytest.mark.parametrize("preset", ["smoke", "paper"])

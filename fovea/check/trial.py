@@ -110,11 +110,13 @@ class Trial:
         return file.read_text(errors="replace") if file.exists() else ""
 
     def steps_per_second(self) -> float | None:
-        """The median rate between the points that were logged, which leaves out the start and the stop."""
+        """The median rate between the points logged after it resumed, which leaves out the start and the stop."""
+        if self.error or self.resumed_at is None:
+            return None
         events = logs.read_scalars(self.folder)
         losses = [tag for tag in events.Tags()["scalars"] if tag.startswith("losses/")]
         logged: list[Any] = max(map(events.Scalars, losses), key=len, default=[])
-        points = [point for point in logged if point.step > self.stop_step]
+        points = [point for point in logged if point.step > self.resumed_at]
         rates = [(b.step - a.step) / (b.wall_time - a.wall_time) for a, b in itertools.pairwise(points)]
         return statistics.median(rates) if rates else None
 
