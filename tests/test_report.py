@@ -288,6 +288,8 @@ def test_columns_can_be_renamed_but_not_merged(show):
         ("--published nobody", "SGQN"),
         ("--rename x y", "They are: toy quick"),
         ("--plot curves.txt", "Cannot draw"),
+        ("--ladder ladder.txt", "Give --ladder a name"),
+        ("--ladder ladder.png", "no --batch-size"),
     ],
 )
 def test_mistakes_are_refused(show, flags, message):
@@ -321,6 +323,25 @@ def test_a_plot_names_the_runs_without_curves_and_draws_names_as_text(show):
     write([100], seed=1, algo="_$\\x$")
     assert "No curves in runs/r01" in show("--plot", "c.svg")[0]
     assert "<!-- _$\\x$ quick -->" in Path("c.svg").read_text()
+
+
+def test_a_ladder_joins_a_methods_budgets_and_puts_the_papers_figures_at_their_samples(show, monkeypatch):
+    sizes = dict(env="walker_walk", batch_size=10, update_every=2)
+    write([300], total_steps=600, decay_steps=200, **sizes)
+    write([100], **sizes)
+    write([200], seed=1, **sizes)
+    write([50], aug="none", **sizes)
+    figures = []
+    monkeypatch.setattr(curves, "save", lambda figure, path: figures.append(figure))
+    text, _ = show("--ladder", "l.svg", "--published", "E+Aug", "DrQ")
+    ((axes,), (legend,)) = figures[0].axes, figures[0].legends
+    points = [bars.lines[0].get_xydata().tolist() for bars in axes.containers]
+    assert dict(zip((name.get_text() for name in legend.texts), points, strict=True)) == {
+        "toy quick, batch_size=10, update_every=2": [[500, 150], [3000, 300]],
+        "toy quick, aug=none, batch_size=10, update_every=2": [[500, 50]],
+        "E+Aug, published (EAGLE paper)": [[250_000 * 256, 457.8]],
+    }
+    assert "The ladder lacks DrQ, published" in text
 
 
 def test_tasks_that_lack_the_same_seeds_share_a_note(show):

@@ -35,6 +35,7 @@ class Args:
     latex: Path | None = None  # write the tables to this file as LaTeX
     csv: Path | None = None  # and to this one as CSV
     plot: Path | None = None  # draw learning curves in this .png, .pdf or .svg
+    ladder: Path | None = None  # draw final scores against training samples in this .png, .pdf or .svg
     compact: bool = False  # print one table, with a column for each mode and a row for each task and method
     refresh: tuple[Path, ...] = ()  # in place of a report, remake the marked tables of these Markdown pages
     notes: bool = True  # list the notes on the runs, such as missing seeds, under the Markdown. Caveats always show
@@ -67,7 +68,7 @@ def choose_published(asked: tuple[str, ...], algos: set[str]) -> list[dict[str, 
     known = sorted({row["method"] for row in rows})
     if unknown := wanted - {"all", "none", *map(str.lower, known)}:
         raise UserError(f"published.csv has no {min(unknown)!r}. Choose all, none, or from: {', '.join(known)}.")
-    spelt = {"drqv2": "drq-v2", "pieg": "pie-g", "sam_expert": "sam+e"}
+    spelt = {script: method for method, script in published.SCRIPT_OF.items()}
     names = wanted or {spelt.get(algo, algo) for algo in algos}  # `svea` also stands for "SVEA (conv)"
     return [row for row in rows if names & {"all", row["method"].lower(), row["method"].lower().split()[0]}]
 
@@ -133,12 +134,14 @@ def report(args: Args, figures: list[dict[str, str]] | None = None) -> str:
     latex = args.latex and outputs.prepare(args.latex, flag="--latex")
     csv = args.csv and outputs.prepare(args.csv, flag="--csv")
     plot = args.plot and outputs.prepare(args.plot, flag="--plot")
-    if plot:
+    ladder = args.ladder and outputs.prepare(args.ladder, flag="--ladder")
+    if plot or ladder:
         try:
-            from fovea.report import curves  # matplotlib is slow to import, and optional
+            from fovea.report import curves, ladders  # matplotlib is slow to import, and optional
         except ModuleNotFoundError as error:
-            raise UserError(f"--plot needs {error.name}. Run `pip install matplotlib`.") from None
-        notes += curves.plot(tables, plot)
+            raise UserError(f"A plot needs {error.name}. Run `pip install matplotlib`.") from None
+        notes += curves.plot(tables, plot) if plot else []
+        notes += ladders.plot(tables, methods, ladder) if ladder else []
     caveats = origins.caveats(tables)
     notes = list(dict.fromkeys([*caveats, *notes]))
     if latex:

@@ -1,6 +1,7 @@
 """Draws learning curves of the runs that the tables count."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib import colormaps, rc_context
@@ -14,6 +15,17 @@ from fovea.report.tables import Table
 from fovea.runs import Run
 
 PREFIX = {"return": "charts", "success": "success"}  # of the tags of each metric
+STYLE: Any = {"text.parse_math": False, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
+
+
+def check_kind(path: Path, flag: str) -> None:
+    if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
+        raise UserError(f"Cannot draw {path}. Give {flag} a name that ends in .png, .pdf or .svg.")
+
+
+def save(figure: Figure, path: Path) -> None:
+    with files.replacing(path) as file:
+        figure.savefig(file, format=path.suffix[1:].lower(), dpi=110)
 
 
 def align(curves: list[Curve]) -> Curve:
@@ -41,8 +53,7 @@ def panels(tables: list[Table]) -> dict[str, dict[tuple[str, str], dict[str, lis
 
 def plot(tables: list[Table], path: Path) -> list[str]:
     """A row of panels for each task: the mean over seeds, in a band of one sd. Returns notes on missing curves."""
-    if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
-        raise UserError(f"Cannot draw {path}. Give --plot a name that ends in .png, .pdf or .svg.")
+    check_kind(path, "--plot")
     layout, names = panels(tables), list(dict.fromkeys(name for table in tables for name in table.measured))
     runs = {run for row in layout.values() for panel in row.values() for own in panel.values() for run in own}
     logged = {run: read_curves(run.folder) for run in runs}
@@ -51,7 +62,7 @@ def plot(tables: list[Table], path: Path) -> list[str]:
         return [f"{path} was not drawn: none of the runs has TensorBoard events or a curves.json."]
     layout = {task: row for task, row in layout.items() if any(logged[run] for run in runs if run.task == task)}
     width, lines = max(map(len, layout.values())), {}
-    with rc_context({"text.parse_math": False, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}):
+    with rc_context(STYLE):
         figure = Figure(figsize=(4.2 * width, 2.8 * len(layout) + 0.2 * len(names)), layout="constrained")
         for index, (task, row) in enumerate(layout.items()):
             first = None
@@ -74,6 +85,5 @@ def plot(tables: list[Table], path: Path) -> list[str]:
                 axes.locator_params(axis="x", nbins=6)
                 axes.grid(alpha=0.3)
         figure.legend(lines.values(), map(one_line, lines), loc="outside lower center", ncols=width, frameon=False)
-        with files.replacing(path) as file:
-            figure.savefig(file, format=path.suffix[1:].lower(), dpi=110)
+        save(figure, path)
     return notes

@@ -19,6 +19,7 @@ from fovea.scripts import SCRIPTS, read_head
 T = TypeVar("T")
 Settings = dict[str, Any]
 NAMES = ("algo", "env", "seed", "preset")
+BUDGET = ("total_steps", "decay_steps")
 LONGEST = 60  # characters of settings in a column's name; more go to a note
 
 
@@ -27,6 +28,7 @@ class Method:
     algo: str
     runs: list[Run]
     name: str
+    ladder: str  # the name that it shares with the methods that differ from it only in their budget
 
 
 def group(items: Iterable[T], key: Callable[[T], Hashable]) -> dict[Any, list[T]]:
@@ -189,12 +191,15 @@ def find_methods(runs: list[Run], scripts: dict[str, Path]) -> tuple[list[Method
             notes.append(f"Every column of {family_name} has {spell(shared)}.")
             shown = [{key: value for key, value in own.items() if key not in shared} for own in shown]
         for number, ((changes, members), own) in enumerate(zip(found, shown, strict=True), 1):
-            text = spell(own if shown.count(own) == 1 else changes)
+            telling = own if shown.count(own) == 1 else changes
+            text = spell(telling)
+            rest = spell({key: value for key, value in telling.items() if key not in BUDGET})
             if len(text) > LONGEST and (brief := abridged(own, shown)):
                 notes.append(f"{family_name}, {brief} has {text}.")
                 text = brief
             elif len(text) > LONGEST:
                 notes.append(f"Variant {number} of {family_name} has {text}.")
                 text = f"variant {number}"
-            methods.append(Method(algo, members, family_name + (text and f", {text}")))
+            name, ladder = (family_name + (part and f", {part}") for part in (text, rest))
+            methods.append(Method(algo, members, name, ladder))
     return methods, notes

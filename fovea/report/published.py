@@ -8,6 +8,7 @@ from envs import UserError
 
 FILE = Path(__file__).with_name("published.csv")
 COLUMNS = ("paper", "table", "method", "task", "mode", "metric", "mean", "spread")
+SCRIPT_OF = {"drq-v2": "drqv2", "pie-g": "pieg", "sam+e": "sam_expert"}  # the others are spelt as their scripts are
 NUMBER = re.compile(r"-?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,2})?")
 AMBIGUOUS = re.compile(r"-?[1-9]\d{0,2},\d{3}")  # 1,000 is a thousand in one country and one in another
 
