@@ -1,6 +1,6 @@
 """Chooses a device, explains why a GPU does not work, and renders on the GPU that trains.
 
-Nothing here starts CUDA in this process. It has run only against a stand-in for NVIDIA's driver.
+Nothing here starts CUDA in this process.
 """
 
 import contextlib

@@ -1,4 +1,4 @@
-"""Asks NVIDIA's driver about its cards, and prints the answer as JSON. It has never met a real driver.
+"""Asks NVIDIA's driver about its cards, and prints the answer as JSON.
 
 envs/gpu.py runs this file in a process of its own, because a process that has started CUDA cannot be forked.
 
