@@ -342,6 +342,7 @@ def test_a_ladder_joins_a_methods_budgets_and_puts_the_papers_figures_at_their_s
         "E+Aug, published (EAGLE paper)": [[250_000 * 256, 457.8]],
     }
     assert "The ladder lacks DrQ, published" in text
+    assert {"1k", "10M"} <= {label.get_text() for label in axes.get_xticklabels()}
 
 
 def test_tasks_that_lack_the_same_seeds_share_a_note(show):

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from matplotlib import colormaps, rc_context
 from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
 
 from envs import UserError
 from fovea.report import curves, published
@@ -73,6 +74,9 @@ def plot(tables: list[Table], methods: list[Method], path: Path) -> list[str]:
                     drawn[name] = axes.errorbar(x, y, spread, fmt="o-" if name in ours else "D", color=color, capsize=2)
                 axes.set_title(f"{one_line(task)}: {one_line(table.mode)}\n{one_line(table.data)}", fontsize=9)
                 axes.set(xscale="log", xlabel="training samples")
+                axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
+                axes.xaxis.set_major_formatter(EngFormatter(sep=""))  # the default's labels are mathtext, which is off
+                axes.xaxis.set_minor_formatter(NullFormatter())
                 axes.set_ylabel("success rate" if table.metric == "success" else "return")
                 axes.set_ylim(bottom=min(0, axes.get_ylim()[0]))
                 axes.grid(alpha=0.3)
