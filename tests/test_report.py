@@ -384,6 +384,17 @@ def test_the_compact_table_has_a_column_for_each_mode_and_set_of_data(show):
     assert "video_hard: generated; video_hard (2): official" in text
 
 
+def test_the_compact_table_shows_a_run_once_though_two_methods_describe_it(show):
+    write([10]), write([20], lr=0.2), write([70], env="b"), write([70], env="b", aug="conv")  # b's preset has that rate
+    rows = re.findall(r"^\| (\w) +\| (toy.*?) +\| (\d+)", show("--compact")[0], re.M)
+    assert rows == [
+        ("a", "toy quick", "10"),
+        ("a", "toy quick, lr=0.2", "20"),
+        ("b", "toy quick", "70"),
+        ("b", "toy quick, aug=conv", "70"),
+    ]
+
+
 def test_no_notes_keeps_the_table_and_the_name_of_its_data(show):
     write([10]), write([40], seed=1), write([70], env="b")
     full, short = show("--compact")[0], show("--compact", "--no-notes")[0]

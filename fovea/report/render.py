@@ -120,6 +120,12 @@ def markdown(tables: list[Table], notes: list[str]) -> str:
     return with_notes(blocks, tables, notes)
 
 
+def repeats(table: Table, name: str, task: str) -> bool:
+    """Whether an earlier column has the same runs, as where the task's preset already has this column's settings."""
+    runs = {column: cells[task].runs for column, cells in table.measured.items() if task in cells}
+    return name in runs and name != next(column for column in runs if runs[column] == runs[name])
+
+
 def compact_markdown(tables: list[Table], notes: list[str]) -> str:
     """The same cells in one table. A mode that was scored on two sets of data has two numbered columns."""
     columns: dict[tuple[str, str], str] = {}
@@ -130,7 +136,7 @@ def compact_markdown(tables: list[Table], notes: list[str]) -> str:
         (_, *names), *lines = grid(table)
         for task, *texts in lines[: len(table.tasks)]:
             for name, text in zip(names, texts, strict=True):
-                if text != NONE:  # a paper's tables share a row
+                if text != NONE and not repeats(table, name, task):  # a paper's tables share a row
                     label = name if name in table.measured else re.sub(r" paper, .*", " paper)", name)
                     rows.setdefault((task, label), {})[column] = text
     published = {name for _, name in rows} - {name for table in tables for name in table.measured}
