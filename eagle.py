@@ -108,10 +108,10 @@ class Args:
 # The defaults above are `paper`. Each row that matches "preset task" applies, from the top down.
 PRESETS: dict[str, dict[str, Any]] = {
     "quick *": dict(  # the same method, at a CPU's size
-        num_envs=2, total_steps=16_000, start_steps=64, batch_size=32, lr=5e-4, hidden_dim=256,
-        mask_lr=2e-3, mask_batch_size=8, mask_channels=16, overlay_count=8192, fast_render=True,
-        checkpoint_every=1000, eval_every=6000, eval_modes=("train", "video_hard"),
-        eval_episodes=20),
+        num_envs=2, total_steps=16_000, start_steps=64, batch_size=32, lr=5e-4, decay_steps=6000,
+        hidden_dim=256, mask_lr=2e-3, mask_batch_size=8, mask_channels=16, overlay_count=8192,
+        fast_render=True, checkpoint_every=1000, eval_every=6000,
+        eval_modes=("train", "video_hard"), eval_episodes=20),
     "quick walker_walk": dict(total_steps=36_000, decay_steps=12_000),
     "quick walker_stand": dict(action_repeat=4),  # action repeats as in the experts' `quick`
     "quick cartpole_*": dict(action_repeat=8),
