@@ -57,6 +57,14 @@ def test_ablations_are_those_of_the_results_files():
             )
 
 
+def test_the_masks_gains_are_those_of_the_results_files():
+    for row in tables("results.md", "Gain on"):
+        run = f"dmcgb/eagle/eagle_{row['Gain on']}".replace("walker_walk", "walker_walk_36000")
+        masked, plain = (np.array(scores(name)["video_hard"]["returns"]) for name in (run, f"{run}_no_mask"))
+        error = np.sqrt(masked.var(ddof=1) / len(masked) + plain.var(ddof=1) / len(plain))
+        assert row["Measured"] == f"{masked.mean() - plain.mean():.0f} ± {error:.0f}"
+
+
 def test_means_over_tasks_are_those_of_the_results_files():
     for row in tables("results.md", "Mean of"):
         tasks = {"five": FIVE, "seven": [*FIVE, "cheetah_run", "finger_turn_easy"]}[row["Tasks"]]
