@@ -367,7 +367,9 @@ def test_the_released_results_make_a_table_from_any_folder():
 
 
 def test_a_run_of_format_1_departs_from_its_preset_only_where_it_was_trained_otherwise():
-    text = report.report(report.Args((ROOT / "results/dmcgb",), tasks=("walker_stand",), compact=True))
+    files = (ROOT / "results/dmcgb").rglob("results.json")
+    runs = tuple(file.parent for file in files if json.loads(file.read_text())["format"] == 1)
+    text = report.report(report.Args(runs, tasks=("walker_stand",), compact=True))
     methods = set(re.findall(r"^\| walker_stand +\| (\w+ quick.*?) +\|", text, re.M))
     assert len(methods) > 12
     assert {flag for name in methods for flag in re.findall(r"(\w+)=", name)} == {"num_envs", "aug", "method"}
