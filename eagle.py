@@ -114,7 +114,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         eval_modes=("train", "video_hard"), eval_episodes=20),
     "quick walker_walk": dict(total_steps=36_000, decay_steps=12_000),
     "quick walker_stand": dict(action_repeat=4),  # action repeats as in the experts' `quick`
-    "quick cartpole_*": dict(action_repeat=8),
+    "quick cartpole_*": dict(action_repeat=8, total_steps=30_000, decay_steps=10_000),
     "quick ball_in_cup_*": dict(action_repeat=4),
     "quick cheetah_run": dict(action_repeat=4),
     "quick finger_turn_*": dict(action_repeat=4),
