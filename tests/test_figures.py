@@ -65,6 +65,16 @@ def test_the_masks_gains_are_those_of_the_results_files():
         assert row["Measured"] == f"{masked.mean() - plain.mean():.0f} ± {error:.0f}"
 
 
+@pytest.mark.parametrize("page", ["README.md", "docs/results.md"])
+def test_the_lead_of_dda_is_that_of_the_results_files(page):
+    dda, svea = (
+        np.array([np.mean(scores(run)["video_hard"]["returns"]) for run in RESULTS.glob(f"dmcgb/sac/{name}_40000*")])
+        for name in ("dda_walker_stand", "svea_walker_stand")
+    )
+    error = np.sqrt(dda.var(ddof=1) / len(dda) + svea.var(ddof=1) / len(svea))
+    assert f" {dda.mean() - svea.mean():.0f} ± {error:.0f} " in (ROOT / page).read_text()
+
+
 def test_means_over_tasks_are_those_of_the_results_files():
     for row in tables("results.md", "Mean of"):
         tasks = {"five": FIVE, "seven": [*FIVE, "cheetah_run", "finger_turn_easy"]}[row["Tasks"]]
