@@ -75,6 +75,13 @@ def test_the_lead_of_dda_is_that_of_the_results_files(page):
     assert f" {dda.mean() - svea.mean():.0f} ± {error:.0f} " in (ROOT / page).read_text()
 
 
+@pytest.mark.parametrize(("page", "words"), [("README.md", "in part: {},"), ("docs/results.md", "SVEA by {} on")])
+def test_the_lead_of_dda_on_cartpole_is_that_of_the_results_files(page, words):
+    runs = (RESULTS / f"dmcgb/sac/{name}_cartpole_swingup_96000" for name in ("dda", "svea"))
+    dda, svea = (np.mean(scores(run)["video_hard"]["returns"]) for run in runs)
+    assert words.format(round(dda - svea)) in (ROOT / page).read_text()
+
+
 def test_means_over_tasks_are_those_of_the_results_files():
     for row in tables("results.md", "Mean of"):
         tasks = {"five": FIVE, "seven": [*FIVE, "cheetah_run", "finger_turn_easy"]}[row["Tasks"]]
